@@ -1,0 +1,56 @@
+"""A training speed benchmark: `trainspeed.run("ResNet50", batch_size=64)`.
+
+Workers load this package in interpreters that have only their framework installed, so this file and
+what it imports need the standard library alone.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any
+
+from trainspeed.config import Config
+from trainspeed.errors import InputError, StoreError, TrainspeedError
+from trainspeed.record import Run
+
+__version__ = "0.1.0"
+__all__ = ["Config", "InputError", "Run", "StoreError", "TrainspeedError", "load_runs", "run"]
+
+
+def run(
+    model: str | os.PathLike[str] = "ResNet50",
+    batch_size: int = 64,
+    input_size: int | None = None,
+    *,
+    db: str | os.PathLike[str] | None = None,
+    save: bool = True,
+    **options: Any,
+) -> Run:
+    """Measure one case and return its run. `options` are the fields of `Config`.
+
+    Bad input raises `InputError`. A run that crashed or ran out of memory is returned with its `status`.
+    """
+    from trainspeed.jobs.measurement import measure
+    from trainspeed.jobs.workers import Launcher
+    from trainspeed.results.store import Store
+
+    config = Config(model=os.fspath(model), batch_size=batch_size, input_size=input_size, **options)
+    store = Store(db)
+    if save:
+        store.check_destination()
+    with Launcher() as launcher:
+        result = measure(config, launcher)
+    if save:
+        try:
+            store.save(result)
+        except StoreError as error:
+            warnings.warn(str(error), stacklevel=2)
+    return result
+
+
+def load_runs(db: str | os.PathLike[str] | None = None) -> list[Run]:
+    """Every run in the database, oldest first, with its raw samples."""
+    from trainspeed.results.store import Store
+
+    return Store(db).runs()

@@ -1,0 +1,27 @@
+"""One spelling for each device, and names that are safe in a file name."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+UNKNOWN_DEVICE = "unknown"
+
+
+def canonical_device(name: str) -> str:
+    """The name as current NVIDIA drivers give it: older ones leave the maker out of GeForce names."""
+    name = " ".join(name.split())
+    if match := re.fullmatch(r"(?i)(?:nvidia )?(?:geforce )(.+)", name):
+        return f"NVIDIA GeForce {match[1]}"
+    return re.sub(r"(?i)^nvidia (?=tesla |quadro )", "", name) or UNKNOWN_DEVICE
+
+
+@lru_cache(maxsize=4096)
+def device_key(name: str) -> str:
+    """Equal for two spellings of one device."""
+    bare = re.sub(r"nvidia|geforce|tesla|\(r\)|\(tm\)", "", name.casefold())
+    return re.sub(r"[\W_]", "", bare) or name.casefold()
+
+
+def slug(text: str, length: int = 40) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:length].strip("-") or "x"

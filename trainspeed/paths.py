@@ -1,0 +1,19 @@
+"""Where the registry and the results are, in a checkout and in an installed copy."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+IN_CHECKOUT = not (PACKAGE / "_shipped" / "models.py").is_file()
+# Holds models.py and results/{published,community}.
+SHIPPED = PACKAGE.parent if IN_CHECKOUT else PACKAGE / "_shipped"
+
+
+def data_folder() -> Path:
+    """Holds the default results.db and results/local/."""
+    if IN_CHECKOUT:
+        return PACKAGE.parent
+    import platformdirs
+
+    return platformdirs.user_data_path("trainspeed", appauthor=False)

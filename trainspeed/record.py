@@ -1,0 +1,190 @@
+"""A finished run, and the one place that says when two runs are comparable."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
+
+from trainspeed.names import device_key
+
+FORMAT_VERSION = 1
+STATUSES = ("ok", "oom", "failed", "invalid")
+OWN_METHOD = "steady-median"
+
+Row = Mapping[str, Any]
+
+
+class Sample(NamedTuple):
+    """A block of steps between two synchronisations of the device."""
+
+    steps: int
+    seconds: float
+    at_s: float = 0.0  # when it ended, counted from the start of its process's sampling
+    process: int = 0
+
+    @property
+    def step_time_s(self) -> float:
+        return self.seconds / self.steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Every field but `samples` and `details` is a column of the table `runs`; docs/results.md explains them.
+
+    None means unknown or not applicable. A field added later must default to None: files leave such
+    values out, so older runs keep their ids.
+    """
+
+    id: str = ""
+    created_at: str | None = None
+    source: str = "local"
+    label: str | None = None
+    status: str = "ok"
+    error: str | None = None
+    flags: tuple[str, ...] = ()
+
+    model: str
+    model_hash: str | None = None
+    mode: str = "train"
+    framework: str = "torch"
+    framework_version: str | None = None
+    device: str
+    device_type: str | None = None
+    batch_size: int | None = None
+    input_size: int | None = None
+    num_classes: int | None = None
+    precision: str | None = None
+    channels_last: bool | None = None
+    cudnn_benchmark: bool | None = None
+    fused_optimizer: bool | None = None
+    compile: bool | None = None
+    cuda_graph: bool | None = None
+    optimizer: str | None = None
+    lr: float | None = None
+    clip: float | None = None
+    threads: int | None = None
+    world_size: int = 1
+    nodes: int | None = None
+    devices_per_node: int | None = None
+    method: str = OWN_METHOD
+
+    step_time_s: float | None = None
+    ci_low_s: float | None = None
+    ci_high_s: float | None = None
+    mean_step_time_s: float | None = None
+    early_step_time_s: float | None = None
+    sustained_step_time_s: float | None = None
+    throughput: float | None = None
+    steps: int | None = None
+    warmup_steps: int | None = None
+    repeats: int | None = None
+    stop_reason: str | None = None
+    first_step_s: float | None = None
+    compile_s: float | None = None
+    first_loss: float | None = None
+    final_loss: float | None = None
+
+    params: int | None = None
+    macs: int | None = None
+    macs_thop: int | None = None
+    tflops: float | None = None
+    peak_memory_bytes: int | None = None
+    price_per_hour: float | None = None
+    cost_per_million: float | None = None
+
+    power_w: float | None = None
+    joules_per_sample: float | None = None
+    sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    temperature_c: float | None = None
+
+    device_memory_bytes: int | None = None
+    device_arch: str | None = None
+    device_processors: int | None = None
+    driver: str | None = None
+    cuda_version: str | None = None
+    rocm_version: str | None = None
+    cudnn_version: str | None = None
+    cpu: str | None = None
+    os: str | None = None
+    python_version: str | None = None
+    torch_version: str | None = None
+    torchvision_version: str | None = None
+    trainspeed_version: str | None = None
+
+    samples: tuple[Sample, ...] = field(default=(), repr=False)
+    details: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+
+    def row(self) -> dict[str, Any]:
+        """The flat form: a row of the table `runs`, and what --json prints."""
+        return {name: getattr(self, name) for name in COLUMNS} | {"flags": list(self.flags)}
+
+    def document(self) -> dict[str, Any]:
+        """The whole run, as its file holds it."""
+        whole = self.row() | {"details": dict(self.details), "samples": [list(s) for s in self.samples]}
+        return {"format": FORMAT_VERSION} | {k: v for k, v in whole.items() if v not in (None, [], {})}
+
+    def content_id(self) -> str:
+        """A hash of all but `source`, which changes when a run is submitted."""
+        content = {k: v for k, v in self.document().items() if k not in ("id", "source")}
+        digest = hashlib.sha256(json.dumps(content, sort_keys=True, allow_nan=False).encode()).hexdigest()
+        return "r" + digest[:15]  # The letter stops a spreadsheet from reading 12e345 as a number.
+
+    def sealed(self) -> Run:
+        """This run with its id. Whole numbers in real columns become floats first, as on loading."""
+        reals: dict[str, Any] = {
+            name: float(value)
+            for name, kind in COLUMNS.items()
+            if kind is float and (value := getattr(self, name)) is not None
+        }
+        run = replace(self, **reals)
+        return replace(run, id=run.content_id())
+
+
+_TYPES = {"str": str, "int": int, "float": float, "bool": bool, "tuple[str, ...]": list}
+COLUMNS: dict[str, type] = {
+    f.name: _TYPES[str(f.type).removesuffix(" | None")] for f in fields(Run) if f.name not in ("samples", "details")
+}
+
+
+class Key(NamedTuple):
+    """Everything that is meant to change speed. Runs are pooled only when all of it matches."""
+
+    workload: str
+    mode: str
+    batch_size: int | None
+    input_size: int | None
+    num_classes: int | None
+    precision: str | None
+    channels_last: bool | None
+    cudnn_benchmark: bool | None
+    fused_optimizer: bool | None
+    compile: bool | None
+    cuda_graph: bool | None
+    optimizer: str | None
+    clip: float | None
+    world_size: int
+    nodes: int | None
+    devices_per_node: int | None
+    threads: int | None
+    framework: str
+    version: str | None
+    method: str
+    device: str
+
+
+def minor_version(version: str | None) -> str | None:
+    return ".".join(version.split("+")[0].split(".")[:2]) if version else None
+
+
+def comparison_key(row: Row) -> Key:
+    derived = {
+        "workload": row["model_hash"] or row["model"],
+        "threads": row["threads"] if row["device_type"] == "cpu" else None,
+        "version": minor_version(row["framework_version"]),
+        "device": device_key(row["device"]),
+    }
+    return Key._make(derived[name] if name in derived else row[name] for name in Key._fields)

@@ -1,0 +1,84 @@
+"""The figures of a run that follow from its raw samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from trainspeed import stats
+from trainspeed.record import Run, Sample
+
+UNSTEADY = 0.03
+# Forward plus backward is three times the forward work, at two operations per multiply-add.
+# FlopCounterMode's own backward count is no use: it is many times too high for grouped convolutions.
+FLOPS_PER_MAC = {"train": 6, "forward": 2, "infer": 2}
+
+
+def by_process(samples: Sequence[Sample]) -> list[list[Sample]]:
+    processes: dict[int, list[Sample]] = {}
+    for sample in samples:
+        processes.setdefault(sample.process, []).append(sample)
+    return list(processes.values())
+
+
+def step_times(samples: Sequence[Sample]) -> list[float]:
+    return [sample.step_time_s for sample in samples]
+
+
+def mean_step_time(samples: Sequence[Sample]) -> float:
+    return sum(sample.seconds for sample in samples) / sum(sample.steps for sample in samples)
+
+
+def step_time(samples: Sequence[Sample]) -> stats.Estimate:
+    """Within one process, the median's interval; with several, the interval between their medians."""
+    series = [step_times(process) for process in by_process(samples)]
+    if len(series) == 1:
+        return stats.median_interval(series[0])
+    return stats.geometric_mean_interval([median(times) for times in series])
+
+
+def is_unsteady(samples: Sequence[Sample]) -> bool:
+    """Whether stalls or drift make the median a poor guide to a long job, in any one process."""
+    for process in by_process(samples):
+        times = step_times(process)
+        if abs(mean_step_time(process) / median(times) - 1) > UNSTEADY or abs(stats.drift(times)) > UNSTEADY:
+            return True
+    return False
+
+
+def with_samples(run: Run, samples: Sequence[Sample]) -> Run:
+    estimate = step_time(samples)
+    thirds = [stats.early_and_late(step_times(process)) for process in by_process(samples)]
+    flags = {*run.flags, "unsteady"} if is_unsteady(samples) else {*run.flags} - {"unsteady"}
+    timed = replace(
+        run,
+        samples=tuple(samples),
+        step_time_s=estimate.value,
+        ci_low_s=estimate.low,
+        ci_high_s=estimate.high,
+        mean_step_time_s=mean_step_time(samples),
+        early_step_time_s=median(early for early, _ in thirds),
+        sustained_step_time_s=median(late for _, late in thirds),
+        steps=sum(sample.steps for sample in samples),
+        repeats=len(thirds),
+        flags=tuple(sorted(flags)),
+    )
+    return with_rates(timed)
+
+
+def with_rates(run: Run) -> Run:
+    """Adds what follows from the step time: throughput, arithmetic rate, cost and energy."""
+    if not run.step_time_s or not run.batch_size:
+        return run
+    throughput = run.batch_size * run.world_size / run.step_time_s
+    flops = FLOPS_PER_MAC.get(run.mode, 0) * (run.macs or 0)
+    # Money and energy are spent during stalls too, so they go by total time.
+    sustained = run.batch_size * run.world_size / (run.mean_step_time_s or run.step_time_s)
+    return replace(
+        run,
+        throughput=throughput,
+        tflops=flops * throughput / 1e12 or None,
+        cost_per_million=run.price_per_hour and run.price_per_hour / 3600 / sustained * 1e6,
+        joules_per_sample=run.power_w and run.power_w / sustained,
+    )

@@ -1,0 +1,8 @@
+"""The torchvision classifiers that need nothing but a class count."""
+
+import torchvision
+from torch import nn
+
+
+def build(size: int, num_classes: int, variant: str) -> nn.Module:
+    return torchvision.models.get_model(variant, weights=None, num_classes=num_classes)

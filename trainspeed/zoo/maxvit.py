@@ -1,0 +1,8 @@
+"""torchvision's MaxViT, whose attention windows are laid out when it is built."""
+
+import torchvision
+from torch import nn
+
+
+def build(size: int, num_classes: int, variant: str) -> nn.Module:
+    return torchvision.models.get_model(variant, weights=None, num_classes=num_classes, input_size=(size, size))
