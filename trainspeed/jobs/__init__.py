@@ -1,0 +1,1 @@
+"""Drives workers. Nothing here imports a framework."""

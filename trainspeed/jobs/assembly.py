@@ -1,0 +1,91 @@
+"""Put what the workers reported together into a Run, leaving out whatever is private."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from datetime import datetime, timezone
+from statistics import fmean
+from typing import Any
+
+import trainspeed
+from trainspeed import privacy, summary
+from trainspeed.config import Config
+from trainspeed.jobs import telemetry
+from trainspeed.jobs.session import Session
+from trainspeed.jobs.workers import WorkerFault
+from trainspeed.names import UNKNOWN_DEVICE, canonical_device
+from trainspeed.record import COLUMNS, Run
+from trainspeed.registry import ModelRef
+
+DETAILS = ("cores", "host_memory_bytes", "variables", "settings", "trained_share", "loss_scale")
+# Below this share of the parameters, the backward pass is far cheaper than the counts assume.
+PARTLY_TRAINED = 0.5
+
+
+def assemble(
+    model: ModelRef,
+    config: Config,
+    facts: Mapping[str, Any],
+    sessions: Sequence[Session],
+    fallbacks: Mapping[str, str],
+    fault: WorkerFault | None = None,
+) -> Run:
+    def scrub(text: str) -> str:
+        return privacy.scrub(text, [os.path.dirname(model.file)])
+
+    known: dict[str, Any] = asdict(config) | {"steps": None, "repeats": None}
+    if config.mode == "train":
+        known["optimizer"] = config.optimizer or facts.get("default_optimizer")
+    known |= facts
+    for session in sessions[:1]:
+        known |= session.facts
+    known |= {
+        "created_at": datetime.now(timezone.utc).isoformat(timespec="microseconds").replace("+00:00", "Z"),
+        "model": model.name,
+        "model_hash": model.content_hash,
+        "device": canonical_device(facts.get("device", UNKNOWN_DEVICE)),
+        "nodes": 1,
+        "devices_per_node": 1,
+        "trainspeed_version": trainspeed.__version__,
+        "flags": ("fallback",) if fallbacks else (),
+    }
+    details = {name: known[name] for name in DETAILS if known.get(name)}
+    if fallbacks:
+        details["fallbacks"] = {part: scrub(reason) for part, reason in fallbacks.items()}
+    run = Run(**{name: value for name, value in known.items() if name in COLUMNS}, details=details)
+    if fault:
+        remedy = f" at batch {config.batch_size}; try a smaller -b or -s, or --precision bf16"
+        error = scrub(str(fault)) + (remedy if fault.status == "oom" else "")
+        return replace(run, status=fault.status, error=f"{error}.").sealed()
+    return _with_measurements(_with_telemetry(run, sessions), sessions).sealed()
+
+
+def _with_measurements(run: Run, sessions: Sequence[Session]) -> Run:
+    samples = [s._replace(process=index) for index, each in enumerate(sessions) for s in each.sampler.samples]
+    reasons = {session.sampler.stop_reason for session in sessions}
+    partly = run.details.get("trained_share", 1) < PARTLY_TRAINED
+    run = replace(
+        run,
+        warmup_steps=sessions[0].sampler.warmup_steps,
+        stop_reason="max_time" if "max_time" in reasons else reasons.pop(),
+        peak_memory_bytes=max(session.facts.get("peak_memory_bytes") or 0 for session in sessions) or None,
+        flags=(*run.flags, "partly_trained") if partly else run.flags,
+        details={**run.details, "warmup": [[s.steps, s.seconds] for s in sessions[0].sampler.warmup]},
+    )
+    return summary.with_samples(run, samples)
+
+
+def _with_telemetry(run: Run, sessions: Sequence[Session]) -> Run:
+    reports = [telemetry.summarise(s.readings, s.other_load, s.card.limits()) for s in sessions if s.card]
+    if not reports:
+        return run
+    columns = {
+        name: round(fmean(values), 1)
+        for name in reports[0][0]
+        if (values := [report[0][name] for report in reports if report[0][name] is not None])
+    }
+    _, details, _ = max(reports, key=lambda report: len(report[2]))
+    flags = set(run.flags).union(*(report[2] for report in reports))
+    return replace(run, **columns, flags=tuple(flags), details={**run.details, "telemetry": details})  # type: ignore[arg-type]

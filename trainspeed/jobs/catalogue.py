@@ -1,0 +1,48 @@
+"""Count many models, several at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from trainspeed import registry
+from trainspeed.config import Config
+from trainspeed.errors import TrainspeedError
+from trainspeed.jobs.workers import Launcher, Worker
+from trainspeed.measure.host import usable_cores
+
+MOST_WORKERS = 4
+
+
+def count_models(configs: Sequence[Config], launcher: Launcher) -> Iterator[dict[str, Any]]:
+    """For each config in order, its model's name with the counts or with `error`."""
+    waiting = deque(configs)
+    running: deque[tuple[str, Worker]] = deque()
+    with contextlib.ExitStack() as stack:
+
+        def hand_out(worker: Worker | None) -> None:
+            config = waiting.popleft()
+            model = registry.resolve(config.model)
+            worker = worker or stack.enter_context(launcher.start(config.timeout))
+            worker.send("inspect", model=asdict(model), config=asdict(config))
+            running.append((model.name, worker))
+
+        for _ in range(min(usable_cores(), MOST_WORKERS, len(configs))):
+            hand_out(None)
+        while running:
+            name, worker = running.popleft()
+            try:
+                counts = worker.receive()
+                row = {key: counts[key] for key in ("input_size", "params", "macs", "macs_thop")}
+            except TrainspeedError as error:
+                row = {"error": str(error)}
+            # Nothing is timed here, so a worker may serve again, unless a user's code has run in it.
+            is_clean = "error" not in row and name in registry.registered()
+            if not is_clean:
+                worker.close()
+            if waiting:
+                hand_out(worker if is_clean else None)
+            yield {"model": name} | row

@@ -1,0 +1,113 @@
+"""Measure one case, from a Config to a Run."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from trainspeed import registry
+from trainspeed.config import Config, option
+from trainspeed.errors import InputError
+from trainspeed.jobs import recipe
+from trainspeed.jobs.assembly import assemble
+from trainspeed.jobs.observer import SILENT, Observer
+from trainspeed.jobs.session import Session
+from trainspeed.jobs.workers import Launcher, WorkerFault
+from trainspeed.record import Run
+from trainspeed.registry import ModelRef
+
+
+def inspect(model: ModelRef, config: Config, launcher: Launcher, observer: Observer = SILENT) -> dict[str, Any]:
+    """The model's size and counts, from a worker of their own: counting leaves hooks and settings behind."""
+    key = (model, config.input_size, config.num_classes, config.mode)
+    if key not in launcher.inspected:
+        with launcher.start(config.timeout) as worker:
+            counts = worker.call("inspect", observer.progress, model=asdict(model), config=asdict(config))
+        launcher.inspected[key] = counts
+    return launcher.inspected[key]
+
+
+class Case:
+    """A config on its way to a run: its model, counts, recipe, and the parts of --fast that have failed."""
+
+    def __init__(self, config: Config, launcher: Launcher, observer: Observer = SILENT) -> None:
+        self.asked = self.config = config
+        self.model = registry.resolve(config.model)
+        self.launcher, self.observer = launcher, observer
+        self.counts: dict[str, Any] = {}
+        self.machine: dict[str, Any] = {}
+        self.fallbacks: dict[str, str] = {}
+
+    def open(self) -> Session:
+        """A fresh worker on the device, with `config` decided for that device."""
+        self.observer.phase("Starting")
+        session = Session(self.asked, self.launcher, self.observer)
+        try:
+            try:
+                self._inspect()
+            except WorkerFault:
+                self._decide(session)  # so that the failed row names its device
+                raise
+            self._decide(session)
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+    def _inspect(self) -> None:
+        self.counts = inspect(self.model, self.asked, self.launcher, self.observer)
+        if self.asked.batch_size < self.counts["min_batch"]:
+            raise InputError(
+                f"{self.model.name} cannot run batch 1 at size {self.counts['input_size']} in mode "
+                f"{self.asked.mode}: BatchNorm and the like need more than one value per channel. "
+                "Use -b 2, or --mode infer."
+            )
+
+    def _decide(self, session: Session) -> None:
+        self.machine = session.opened()
+        if reason := self.machine["cpu_reason"]:
+            self.observer.notice(f"Running on the CPU: {reason}.")
+        size = self.counts.get("input_size") or self.asked.input_size or self.model.size
+        self.config = replace(recipe.resolve(self.asked, self.machine, self.fallbacks), input_size=size)
+
+    def start(self) -> Session:
+        """A fresh, warm worker. Parts that only --fast asked for are dropped if they fail."""
+        while True:
+            session = self.open()
+            try:
+                session.prepare(self.model, self.config)
+                session.warm_up()
+            except BaseException as error:
+                session.close()
+                if not (isinstance(error, WorkerFault) and error.part):
+                    raise
+                self._fall_back(error.part, error)
+            else:
+                return session
+
+    def _fall_back(self, part: str, fault: WorkerFault) -> None:
+        name = f"--precision {self.config.precision}" if part == "precision" else option(part)
+        if getattr(self.asked, part) is not None or part in self.fallbacks:
+            raise WorkerFault("failed", f"{name} failed: {fault}. Run without it", part) from fault
+        self.fallbacks[part] = f"{name} failed: {fault}"
+        self.observer.notice(f"{self.fallbacks[part]}. Going on without it.")
+
+    def run(self, sessions: list[Session], fault: WorkerFault | None = None) -> Run:
+        return assemble(self.model, self.config, self.counts | self.machine, sessions, self.fallbacks, fault)
+
+
+def measure(config: Config, launcher: Launcher, observer: Observer = SILENT) -> Run:
+    """Raises InputError for a case that cannot be run. Any other fault becomes the run's status."""
+    case = Case(config, launcher, observer)
+    sessions: list[Session] = []
+    try:
+        while len(sessions) < config.repeats:
+            recipe_so_far = case.config
+            with case.start() as session:
+                session.sample()
+                session.finish()
+            # Repeats that came before a fallback measured another recipe.
+            sessions = [*sessions, session] if case.config == recipe_so_far else [session]
+    except WorkerFault as fault:
+        return case.run([], fault)
+    return case.run(sessions)

@@ -1,0 +1,153 @@
+"""Power, clocks, temperature and other load on an NVIDIA card, through NVML.
+
+The parent does the reading, so none of it competes with the worker for the interpreter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from statistics import fmean, linear_regression, median
+from typing import Any, NamedTuple
+
+POLL_S = 0.2
+BUSY_PERCENT = 10
+# NVML's utilisation is an average over as much as the last second, so our own last run may linger in it.
+LINGER_S = 1.5
+POWER_CAP = 0x4
+SLOWDOWNS = {POWER_CAP: "power cap", 0x8: "hardware slowdown", 0x60: "heat", 0x80: "power brake"}
+
+
+class Reading(NamedTuple):
+    at_s: float
+    energy_mj: int | None
+    power_mw: int | None
+    sm_mhz: int | None
+    memory_mhz: int | None
+    temperature_c: int | None
+    slowdowns: int | None
+    processes: int | None
+
+
+class Card:
+    """Every reading is None where the card or its driver does not offer it."""
+
+    def __init__(self, nvml: Any, handle: Any) -> None:
+        self._nvml, self._handle = nvml, handle
+
+    @classmethod
+    def find(cls, uuid: str | None) -> Card | None:
+        """By UUID, since NVML's numbering ignores CUDA_VISIBLE_DEVICES."""
+        try:
+            import pynvml
+        except ImportError:
+            return None
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            if uuid:
+                return cls(pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid.removeprefix('GPU-')}"))
+            if pynvml.nvmlDeviceGetCount() == 1:  # torch 2.4 gives no UUID
+                return cls(pynvml, pynvml.nvmlDeviceGetHandleByIndex(0))
+        return None
+
+    def _get(self, name: str, *arguments: int) -> Any:
+        with contextlib.suppress(self._nvml.NVMLError):
+            return getattr(self._nvml, f"nvmlDeviceGet{name}")(self._handle, *arguments)
+        return None
+
+    def driver(self) -> str:
+        return self._nvml.nvmlSystemGetDriverVersion()
+
+    def limits(self) -> dict[str, float | None]:
+        enforced, default = self._get("EnforcedPowerLimit"), self._get("PowerManagementDefaultLimit")
+        return {
+            "power_limit_w": enforced and enforced / 1000,
+            "default_power_limit_w": default and default / 1000,
+            "max_sm_clock_mhz": self._get("MaxClockInfo", self._nvml.NVML_CLOCK_SM),
+        }
+
+    def read(self) -> Reading:
+        processes = self._get("ComputeRunningProcesses")
+        energy = self._get("TotalEnergyConsumption")
+        return Reading(
+            time.monotonic(),
+            energy,
+            self._get("PowerUsage"),
+            self._get("ClockInfo", self._nvml.NVML_CLOCK_SM),
+            self._get("ClockInfo", self._nvml.NVML_CLOCK_MEM),
+            self._get("Temperature", self._nvml.NVML_TEMPERATURE_GPU),
+            self._get("CurrentClocksThrottleReasons"),
+            None if processes is None else len(processes),
+        )
+
+    def other_load(self) -> int | None:
+        """The card's utilisation in percent. Call it while our own workers are idle."""
+        deadline = time.monotonic() + LINGER_S
+        while (rates := self._get("UtilizationRates")) and rates.gpu >= BUSY_PERCENT:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        return rates.gpu if rates else None
+
+    @contextlib.contextmanager
+    def watch(self, readings: list[Reading]) -> Iterator[None]:
+        done = threading.Event()
+
+        def poll() -> None:
+            while not done.wait(POLL_S):
+                readings.append(self.read())
+
+        thread = threading.Thread(target=poll, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+def _known(readings: Sequence[Reading], name: str) -> list[float]:
+    return [value for reading in readings if (value := getattr(reading, name)) is not None]
+
+
+def average_power(readings: Sequence[Reading]) -> float | None:
+    """The slope of the energy counter, which moves in jumps. The power reading lags by up to a second."""
+    counted = [reading for reading in readings if reading.energy_mj is not None]
+    if len(counted) >= 4:
+        slope = linear_regression(_known(counted, "at_s"), _known(counted, "energy_mj")).slope
+        if slope > 0:
+            return slope / 1000
+    powers = _known(readings, "power_mw")
+    return fmean(powers) / 1000 if len(powers) >= 4 else None
+
+
+def summarise(
+    readings: Sequence[Reading], other_load: int | None, limits: dict[str, float | None]
+) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
+    """The run's columns, its details, and its flags."""
+    clocks, memory_clocks = _known(readings, "sm_mhz"), _known(readings, "memory_mhz")
+    columns = {
+        "power_w": average_power(readings),
+        "sm_clock_mhz": median(clocks) if clocks else None,
+        "memory_clock_mhz": median(memory_clocks) if memory_clocks else None,
+        "temperature_c": max(_known(readings, "temperature_c"), default=None),
+    }
+    masks = [int(mask) for mask in _known(readings, "slowdowns")]
+    shares = {name: fmean(bool(mask & bits) for mask in masks) for bits, name in SLOWDOWNS.items() if masks}
+    slowdowns = {name: round(share, 2) for name, share in shares.items() if share >= 0.1}
+    processes = _known(readings, "processes")
+    flags = set()
+    # A healthy card at full load touches its power cap; that counts once it costs a fifth of the clock.
+    slow_clock = bool(clocks) and median(clocks) < 0.8 * (limits["max_sm_clock_mhz"] or 0)
+    if slowdowns.keys() - {SLOWDOWNS[POWER_CAP]} or (slowdowns and slow_clock):
+        flags.add("throttled")
+    if (other_load or 0) >= BUSY_PERCENT or (processes and max(processes) > processes[0]):
+        flags.add("busy")
+    details = limits | {
+        "slowdowns": slowdowns,
+        "other_load_percent": other_load,
+        "compute_processes": max(processes, default=None),
+    }
+    return columns, details, flags

@@ -1,0 +1,245 @@
+"""Start workers, talk to them, and make sure that they end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from trainspeed import paths
+from trainspeed.errors import InputError, TrainspeedError
+from trainspeed.measure.worker import read_messages, write_message
+
+BOOT = str(paths.PACKAGE / "measure" / "boot.py")
+# macOS has fork, but its GPU and system frameworks do not survive one.
+CAN_FORK = sys.platform == "linux"
+TICK_S = 0.25
+EXIT_WAIT_S = 30
+INSTALL_HINTS = {"torch": "pip install torch torchvision", "torchvision": "pip install torchvision"}
+
+
+class WorkerFault(TrainspeedError):
+    """A request that ended without a result. `status` is the run's: oom, failed or invalid."""
+
+    def __init__(self, status: str, message: str, part: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.part = status, part
+
+
+def _oom_kills() -> int:
+    with contextlib.suppress(OSError):
+        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(match[1])
+    return 0
+
+
+class Worker:
+    """The parent's end of one worker process."""
+
+    def __init__(
+        self,
+        requests: int,
+        replies: int,
+        log: IO[bytes] | None,
+        timeout: float,
+        process: subprocess.Popen[bytes] | None = None,
+    ) -> None:
+        self.timeout = timeout
+        self.pid = process.pid if process else None
+        self._requests: int | None = requests
+        self._log, self._process = log, process
+        self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._ended = threading.Event()
+        self._oom_kills = _oom_kills()
+        self._asked_at = time.monotonic()
+        threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
+
+    def _listen(self, replies: int) -> None:
+        status = None
+        for message in read_messages(replies):
+            if "exit" in message:
+                status = message["exit"]
+                break
+            if "pid" in message:
+                self.pid = message["pid"]
+            else:
+                self._inbox.put(message)
+        os.close(replies)
+        status = self._process.wait() if self._process else status
+        self._ended.set()
+        self._inbox.put({"exit": status})
+
+    def send(self, op: str, **arguments: Any) -> None:
+        assert self._requests is not None
+        self._asked_at = time.monotonic()
+        with contextlib.suppress(OSError):  # A dead worker is reported by `receive`.
+            write_message(self._requests, {"op": op, **arguments})
+
+    def poll(self, seconds: float) -> dict[str, Any] | None:
+        """The result, if it comes within so many seconds."""
+        try:
+            message = self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            # A worker that is not yet forked is waiting for the framework's import, which may be slow.
+            if self.pid is None and time.monotonic() - self._asked_at < 300:
+                return None
+            if time.monotonic() - self._asked_at < self.timeout:
+                return None
+            raise WorkerFault(
+                "failed",
+                f"The worker hung: no answer for {self.timeout:g} s. If it is only slow, raise --timeout",
+            ) from None
+        if "exit" in message:
+            raise self._death(message["exit"])
+        if "fault" in message:
+            raise self._fault(message["fault"])
+        return message["result"]
+
+    def receive(self, tick: Callable[[], None] | None = None) -> dict[str, Any]:
+        while (result := self.poll(TICK_S)) is None:
+            if tick:
+                tick()
+        return result
+
+    def call(self, op: str, tick: Callable[[], None] | None = None, **arguments: Any) -> dict[str, Any]:
+        self.send(op, **arguments)
+        return self.receive(tick)
+
+    def _fault(self, fault: dict[str, Any]) -> TrainspeedError:
+        if self._log is None:
+            print(fault["traceback"], file=sys.stderr)
+        kind, message = fault["kind"], fault["message"]
+        if kind == "missing":
+            hint = INSTALL_HINTS.get(message, "install it there")
+            return InputError(f"The worker's Python has no module {message!r}: {hint}")
+        return InputError(message) if kind == "input" else WorkerFault(kind, message, fault["part"])
+
+    def _death(self, status: int | None) -> WorkerFault:
+        said = self._last_words()
+        if (status == -9 and _oom_kills() > self._oom_kills) or "bad_alloc" in said:
+            return WorkerFault("oom", "Out of memory on the host")
+        how = "crashed" if status is None else f"exited with status {status}"
+        if status is not None and status < 0:
+            how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        said = f", after printing {said!r}" if said else ""
+        return WorkerFault("failed", f"The worker {how}{said}. --debug shows its output")
+
+    def _last_words(self) -> str:
+        if self._log is None:
+            return ""
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
+        # faulthandler's dump of the stack is for --debug.
+        output = self._log.read().decode(errors="replace").partition("Fatal Python error")[0]
+        return output.strip().rpartition("\n")[2].strip()[:200]
+
+    def close(self) -> None:
+        """Ends the worker and its children, and waits until its memory is free for the next one."""
+        if self._requests is None:
+            return
+        os.close(self._requests)
+        self._requests = None
+        if self.pid is not None and not self._ended.is_set():
+            with contextlib.suppress(OSError):
+                if sys.platform == "win32":
+                    subprocess.run(["taskkill", "/F", "/T", "/PID", str(self.pid)], capture_output=True)
+                else:
+                    os.killpg(self.pid, signal.SIGKILL)
+            self._ended.wait(EXIT_WAIT_S)
+        if self._log:
+            self._log.close()
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Launcher:
+    """Starts fresh workers of one interpreter and environment.
+
+    With `debug`, what workers print goes to standard error; otherwise only a crash's last line is shown.
+    """
+
+    def __init__(
+        self,
+        python: str | None = None,
+        framework: str = "torch",
+        environment: Mapping[str, str] | None = None,
+        *,
+        debug: bool = False,
+        fork: bool = CAN_FORK,
+    ) -> None:
+        self.python, self.framework, self.debug, self.fork = python or sys.executable, framework, debug, fork
+        self._environment = {**os.environ, **(environment or {})}
+        self._server: subprocess.Popen[bytes] | None = None
+        self._control: socket.socket | None = None
+        # What `measurement.inspect` has already found out through this launcher.
+        self.inspected: dict[object, dict[str, Any]] = {}
+
+    def _popen(self, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
+        try:
+            # In a session of its own, so that Ctrl-C reaches only the parent, which then cleans up.
+            return subprocess.Popen(
+                [self.python, BOOT, *arguments], env=self._environment, start_new_session=True, **streams
+            )
+        except OSError as error:
+            raise InputError(f"Cannot start {self.python}: {error.strerror}. Check the path.") from error
+
+    def _running_server(self, output: int) -> socket.socket:
+        if self._control is None or self._server is None or self._server.poll() is not None:
+            self.close()
+            self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            with theirs:
+                self._server = self._popen(
+                    *("fork_server", self.framework, str(theirs.fileno())),
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                )
+        return self._control
+
+    def start(self, timeout: float) -> Worker:
+        log = None if self.debug else tempfile.TemporaryFile()  # noqa: SIM115 (the worker closes it)
+        output = log.fileno() if log else 2
+        (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
+        process = None
+        try:
+            if self.fork:
+                control = self._running_server(output)
+                with contextlib.suppress(OSError):  # A dead server shows as a crashed worker.
+                    socket.send_fds(control, [b"fork"], [their_requests, their_replies, output])
+            else:
+                process = self._popen(
+                    "worker", self.framework, stdin=their_requests, stdout=their_replies, stderr=output
+                )
+        finally:
+            os.close(their_requests)
+            os.close(their_replies)
+        return Worker(requests, replies, log, timeout, process)
+
+    def close(self) -> None:
+        if self._control:
+            self._control.close()
+        if self._server:
+            self._server.terminate()
+            self._server.wait()
+        self._control = self._server = None
+
+    def __enter__(self) -> Launcher:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,28 @@
+"""The script that starts a worker or a fork server, in any interpreter.
+
+It loads trainspeed from this file's own folder. Putting the folder above on `sys.path` would also
+expose the parent's site-packages, and with it the wrong build of the framework.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+
+def main() -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036 (the user may name any interpreter)
+        sys.exit("A worker needs Python 3.10 or later.")
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    spec = importlib.util.spec_from_file_location("trainspeed", os.path.join(os.path.dirname(here), "__init__.py"))
+    assert spec and spec.loader
+    sys.modules["trainspeed"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["trainspeed"])
+    role, *arguments = sys.argv[1:]
+    del sys.argv[1:]  # A model file that parses its arguments must not see ours.
+    importlib.import_module(f"trainspeed.measure.{role}").main(*arguments)
+
+
+if __name__ == "__main__":
+    main()

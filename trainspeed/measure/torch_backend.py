@@ -1,0 +1,131 @@
+"""The requests that a PyTorch worker answers."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from trainspeed.config import Config
+from trainspeed.errors import InputError
+from trainspeed.measure import counting, devices, faults, host, trajectory
+from trainspeed.measure.faults import NotTrained, PartFailed
+from trainspeed.measure.trainer import Trainer, broken_part
+from trainspeed.measure.workload import Workload
+from trainspeed.registry import ModelRef
+
+
+def preload() -> None:
+    """What the fork server imports once. None of it touches a device."""
+    for name in ("torchvision", "torch._dynamo", "thop"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+
+
+def _version(package: str) -> str | None:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _software(device: torch.device) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    cudnn = torch.backends.cudnn.version() if on_gpu and not torch.version.hip else None
+    major, rest = divmod(cudnn or 0, 10000 if (cudnn or 0) >= 90000 else 1000)
+    return {
+        "framework_version": str(torch.__version__),
+        "torch_version": str(torch.__version__),
+        "torchvision_version": _version("torchvision"),
+        "cuda_version": torch.version.cuda if on_gpu else None,
+        "rocm_version": torch.version.hip if on_gpu else None,
+        "cudnn_version": f"{major}.{rest // 100}.{rest % 100}" if cudnn else None,
+    }
+
+
+class Backend:
+    def open(self, device: str, threads: int | None = None) -> dict[str, Any]:
+        """Takes the device, and describes it with the machine and the software."""
+        self.device, reason = devices.choose(device)
+        if threads:
+            torch.set_num_threads(threads)
+        devices.activate(self.device)
+        facts = host.describe() | _software(self.device) | devices.describe(self.device)
+        return facts | {"threads": torch.get_num_threads(), "cpu_reason": reason}
+
+    def survey(self) -> dict[str, Any]:
+        """What `doctor` shows beyond the chosen device."""
+        cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        cards += [f"xpu:{index}" for index in range(torch.xpu.device_count())]
+        cards += ["mps"] if torch.backends.mps.is_available() else []
+        compilers = [os.environ.get("CXX"), "g++", "clang++", "cl"]
+        return {
+            "devices": {name: devices.describe(torch.device(name)) for name in [*cards, "cpu"]},
+            "packages": {name: _version(name) for name in ("thop", "timm", "triton", "nvidia-ml-py")},
+            "compiler": any(shutil.which(name) for name in compilers if name),
+            "available_memory_bytes": host.available_memory(),
+        }
+
+    def inspect(self, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+        case = Config(**config)
+
+        def real_device() -> torch.device:
+            self.open(case.device)
+            return self.device
+
+        workload = Workload(ModelRef(**model))
+        return counting.inspect(workload, case, real_device) | {
+            "default_optimizer": None if workload.make_optimizer else workload.default_optimizer
+        }
+
+    def prepare(self, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+        self.config, self.workload = Config(**config), Workload(ModelRef(**model))
+        with self._blaming_parts():
+            self.trainer = Trainer(self.workload, self.config, self.device)
+            facts: dict[str, Any] = {"setup_steps": self.trainer.set_up()}
+        if self.config.mode == "train":
+            optimizer = self.trainer.step.optimizer
+            lr = optimizer.param_groups[0].get("lr")
+            facts |= {"optimizer": type(optimizer).__name__.lower(), "lr": None if lr is None else float(lr)}
+        # A model file may have changed these.
+        return facts | {"threads": torch.get_num_threads(), "settings": self._settings()}
+
+    def _settings(self) -> dict[str, bool]:
+        settings = {"deterministic": torch.are_deterministic_algorithms_enabled()}
+        if self.device.type == "cuda":
+            # Reading fails once a model file has used the newer `fp32_precision` settings.
+            with contextlib.suppress(RuntimeError):
+                settings["tf32_convolution"] = torch.backends.cudnn.allow_tf32
+                settings["tf32_matmul"] = torch.backends.cuda.matmul.allow_tf32
+        return settings
+
+    def block(self, steps: int) -> dict[str, Any]:
+        with contextlib.nullcontext() if self.trainer.steps_done else self._blaming_parts():
+            return self.trainer.block(steps)
+
+    def finish(self) -> dict[str, Any]:
+        return self.trainer.finish()
+
+    def trace(self, model: dict[str, Any], config: dict[str, Any], seed: int) -> dict[str, Any]:
+        self.config, self.workload = Config(**config), Workload(ModelRef(**model))
+        with self._blaming_parts():
+            return trajectory.trace(self.workload, self.config, self.device, seed)
+
+    @contextlib.contextmanager
+    def _blaming_parts(self) -> Iterator[None]:
+        """An error up to the end of the first step may be the recipe's fault, not the model's."""
+        try:
+            yield
+        except (InputError, NotTrained, PartFailed):
+            raise
+        except Exception as error:
+            if faults.is_out_of_memory(error):
+                raise
+            if part := broken_part(self.workload, self.config, self.device):
+                raise PartFailed(part, self.workload.explain(error)) from error
+            raise

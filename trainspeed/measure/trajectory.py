@@ -1,0 +1,58 @@
+"""The first few updates of a recipe, for comparing it with the eager model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainspeed.config import Config
+from trainspeed.measure.proof import spaced_values
+from trainspeed.measure.trainer import Trainer
+from trainspeed.measure.workload import Workload, tensors
+
+UPDATES = 6  # three before a graph's capture, and three replays
+VALUES_PER_TENSOR = 256
+DROP_RATES = ("dropout", "attention_dropout", "drop_prob", "drop_rate")
+
+
+def make_repeatable(model: nn.Module) -> nn.Module:
+    """Turns off dropout, and starts residual branches small.
+
+    At its usual initialisation a deep ResNet magnifies rounding errors so much that no two runs agree.
+    """
+    for module in model.modules():
+        kind = type(module).__name__
+        names = ("p",) if "Dropout" in kind or kind == "StochasticDepth" else DROP_RATES
+        for name in names:
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+        last_norm = getattr(module, "bn3" if kind.endswith("Bottleneck") else "bn2", None)
+        if kind.endswith(("Bottleneck", "BasicBlock")) and isinstance(last_norm, nn.BatchNorm2d):
+            nn.init.constant_(last_norm.weight, 0.02)
+    return model
+
+
+def _values(chosen: Iterable[Tensor]) -> Tensor:
+    return spaced_values([tensor for tensor in chosen if tensor.is_floating_point()], VALUES_PER_TENSOR).double()
+
+
+def trace(workload: Workload, config: Config, device: torch.device, seed: int) -> dict[str, Any]:
+    """Losses, and how weights and running statistics moved. `seed` drives whatever randomness remains."""
+    workload.adjust = make_repeatable
+    trainer = Trainer(workload, config, device)
+    model = trainer.step.model
+    weights, statistics = _values(model.parameters()), _values(model.buffers())
+    torch.manual_seed(seed)
+    trainer.set_up()
+    if not trainer.proof:
+        return {"outputs": _values(tensors(trainer.step.run())).tolist()}
+    while len(trainer.proof.losses) < UPDATES:
+        trainer.block(1)
+    return {
+        "losses": trainer.proof.losses,
+        "weights": (_values(model.parameters()) - weights).tolist(),
+        "statistics": (_values(model.buffers()) - statistics).nan_to_num().tolist(),
+    }
