@@ -1,0 +1,1 @@
+"""Run files, the database, and what goes into them."""

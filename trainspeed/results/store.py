@@ -1,0 +1,133 @@
+"""Run files and the database, kept in step. The files come first: the database can be rebuilt from them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainspeed import paths
+from trainspeed.errors import InputError, StoreError
+from trainspeed.record import COLUMNS, Run
+from trainspeed.results import database, runfile
+from trainspeed.results.database import Database, Where
+
+TRACKED_SOURCES = ("published", "community")
+
+
+def files_in(folder: Path) -> Iterator[tuple[str, str]]:
+    """The folder and name of each run file below a folder. Plain strings: there may be 100,000."""
+    for place, _, names in os.walk(folder):
+        for name in names:
+            if name.endswith(".json") and not name.startswith("."):
+                yield place, name
+
+
+class Store:
+    def __init__(self, db: str | os.PathLike[str] | None = None, warn: Callable[[str], None] = warnings.warn) -> None:
+        default = paths.data_folder() / "results.db"
+        self.path = Path(db or os.environ.get("TRAINSPEED_DB") or default).expanduser()
+        self.is_default = self.path.resolve() == default.resolve()
+        self.warn = warn
+        if self.is_default:
+            self.folder = paths.data_folder() / "results" / "local"
+            self.tracked_folders = [paths.SHIPPED / "results" / source for source in TRACKED_SOURCES]
+            with contextlib.suppress(OSError):
+                default.parent.mkdir(parents=True, exist_ok=True)
+        else:
+            self.folder = Path(f"{self.path}.runs")
+            self.tracked_folders = []
+
+    def check_destination(self) -> None:
+        """Refuses a mistyped path before a long run."""
+        if os.path.isdir(self.path):
+            raise InputError(f"--db {self.path} is a folder; name a file, such as {self.path / 'results.db'}.")
+        if not os.path.isdir(self.path.parent):
+            raise InputError(f"--db {self.path}: the folder {self.path.parent} does not exist; create it first.")
+
+    def save(self, run: Run) -> Path:
+        """Writes the run's file, then its row. If the row fails, the error says where the file is."""
+        try:
+            file = runfile.write(run, self.folder)
+        except OSError as error:
+            raise StoreError(f"Cannot write to {self.folder}: {error.strerror}. {_rescue(run)}") from error
+        try:
+            self._add([run])
+        except StoreError as error:
+            raise StoreError(f"{error} The run is safe in {file}, and is added once the database opens.") from error
+        return file
+
+    def save_all(self, runs: Sequence[Run]) -> None:
+        """For imports, whose originals remain: the files are not flushed to disk one by one."""
+        try:
+            for run in runs:
+                runfile.write(run, self.folder, durable=False)
+        except OSError as error:
+            raise StoreError(f"Cannot write to {self.folder}: {error.strerror}.") from error
+        self._add(runs)
+
+    def _add(self, runs: Sequence[Run]) -> None:
+        with database.connect(self.path) as db, db.writing():
+            db.put(runs)
+            db.put(self._lacking(db))
+
+    def _lacking(self, db: Database) -> list[Run]:
+        """The runs whose files are there and whose rows are not, and local runs that are now tracked."""
+        lacking: dict[str, Run] = {}
+        searches = [(self.folder, db.distinct("id"))]
+        if self.tracked_folders:
+            tracked = db.distinct("id", {"source": TRACKED_SOURCES})
+            searches += [(folder, tracked) for folder in self.tracked_folders]
+        for folder, known in searches:
+            for place, name in sorted(f for f in files_in(folder) if runfile.id_in_name(f[1]) not in known):
+                try:
+                    run = runfile.read(Path(place, name))
+                except InputError as error:
+                    self.warn(f"Skipped {error}.")
+                    continue
+                if run.id not in known:
+                    lacking[run.id] = run
+        return list(lacking.values())
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Database]:
+        """The database, with every run file in it. Reading never makes an empty one of a mistyped path."""
+        if os.path.isdir(self.path) or not (self.is_default or self.path.exists() or self.folder.is_dir()):
+            raise InputError(f"There is no database at {self.path}; check --db, or make a run to create it.")
+        with contextlib.ExitStack() as stack:
+            can_open = self.path.exists() or database.is_writable(self.path)
+            db = stack.enter_context(database.connect(self.path) if can_open else database.in_memory(None))
+            lacking = self._lacking(db)
+            if lacking or not db.is_current():
+                try:
+                    with database.connect(self.path) as writer, writer.writing():
+                        writer.put(lacking)
+                except StoreError as error:
+                    self.warn(f"{error} Its run files are shown all the same.")
+                    can_open = False
+                if not can_open:
+                    db = stack.enter_context(database.in_memory(db))
+                    with db.writing():
+                        db.put(lacking)
+            yield db
+
+    def rows(self, where: Where | None = None, columns: Iterable[str] = COLUMNS) -> list[dict[str, Any]]:
+        with self.open() as db:
+            return db.rows(where, columns)
+
+    def runs(self, where: Where | None = None) -> list[Run]:
+        with self.open() as db:
+            return db.runs(where)
+
+
+def _rescue(run: Run) -> str:
+    """A finished run must survive even when its folder cannot be written."""
+    try:
+        file = runfile.write(run, Path(tempfile.mkdtemp(prefix="trainspeed-")))
+    except OSError:
+        return f"The run is not saved anywhere; this is its file: {' '.join(runfile.dumps(run).splitlines())}"
+    return f"The run is safe in {file}; `import` that file to add it."
