@@ -1,0 +1,44 @@
+"""Does --fast train the same model? Its first six updates against the eager path at equal precision.
+
+    python benchmarks/equivalence.py ResNet50:64 VIT_b_16:128
+
+As a control, the eager path with a learning rate half as large again must be told apart.
+"""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+
+from common import verdict
+
+from trainspeed import Config
+from trainspeed.config import SWITCHES
+from trainspeed.jobs.equivalence import Referee, distance
+from trainspeed.jobs.measurement import Case
+from trainspeed.jobs.workers import Launcher
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", metavar="MODEL:BATCH")
+    parser.add_argument("-s", "--input-size", type=int)
+    args = parser.parse_args()
+    with Launcher() as launcher:
+        for name, batch_size in (case.split(":") for case in args.cases):
+            case = Case(Config(name, int(batch_size), args.input_size, fast=True), launcher)
+            case.open().close()
+            referee = Referee(case.model, launcher)
+            found = referee.compare(case.config)
+            figure = ", ".join(f"{what} {value:.2%}" for what, value in found.distances.items())
+            bar = ", ".join(f"{value:.2%}" for value in found.tolerances.values())
+            verdict(f"{name} at batch {batch_size} on {case.machine['device']}", figure, bar, not found.problem)
+
+            eager = replace(case.config, **dict.fromkeys(SWITCHES, False))
+            off = distance(referee.trace(replace(eager, lr=0.015))["weights"], referee.trace(eager)["weights"])
+            limit = found.tolerances["weights"]
+            verdict("  control, a wrong learning rate", f"weights {off:.2%}", f"over {limit:.2%}", off > limit)
+
+
+if __name__ == "__main__":
+    main()

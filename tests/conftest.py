@@ -1,0 +1,90 @@
+import contextlib
+import functools
+import json
+import subprocess
+import sys
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+from helpers import TINY
+
+from trainspeed.cli.main import main
+from trainspeed.jobs import workers
+
+
+@functools.cache
+def has_gpu():
+    code = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def db(tmp_path, monkeypatch):
+    """No test can touch the tracked database or leave a chart in the checkout."""
+    path = tmp_path / "test.db"
+    monkeypatch.setenv("TRAINSPEED_DB", str(path))
+    monkeypatch.chdir(tmp_path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    """One fork server for all tests, so that torch is imported once."""
+    with workers.Launcher() as shared:
+        yield shared
+
+
+@pytest.fixture
+def cli(launcher, monkeypatch, capsys):
+    """Runs a command in this process."""
+    real = workers.Launcher
+
+    def shared_launcher(python=None, framework="torch", environment=None, **options):
+        if python or framework != "torch" or environment or options.get("debug"):
+            return real(python, framework, environment, **options)
+        return contextlib.nullcontext(launcher)
+
+    monkeypatch.setattr(workers, "Launcher", shared_launcher)
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        rows = [json.loads(line) for line in out.splitlines()] if "--json" in arguments else []
+        errors = [line for line in err.splitlines() if line.startswith("error: ")]
+        assert "--debug" in arguments or ("Traceback" not in err and "This is a bug" not in err), err
+        return SimpleNamespace(
+            status=status, out=out, err=err, rows=rows, row=rows[0] if rows else None, error="\n".join(errors)
+        )
+
+    return run
+
+
+@pytest.fixture
+def model_file(tmp_path):
+    """Writes a tiny model whose forward pass first runs `forward`, with `extra` at the end of the file."""
+
+    def write(forward="pass", extra="", name="tiny.py"):
+        path = tmp_path / name
+        body = textwrap.indent(textwrap.dedent(forward), " " * 12)
+        path.write_text(TINY.replace("FORWARD", body) + textwrap.dedent(extra))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def quick(cli, model_file):
+    """A short CPU run of a tiny model."""
+
+    def run(*arguments, forward="pass", extra=""):
+        common = ["-b", 4, "--device", "cpu", "--threads", 1, "--max-time", 0.1, "--json"]
+        return cli("-m", model_file(forward, extra), *common, *arguments)
+
+    return run

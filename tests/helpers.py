@@ -1,0 +1,81 @@
+import itertools
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from trainspeed import summary
+from trainspeed.record import Run, Sample
+
+ROOT = Path(__file__).resolve().parent.parent
+BENCHMARK = [sys.executable, str(ROOT / "TrainingBenchmark.py")]
+
+TINY = """
+import os, time
+import torch
+from torch import nn
+
+SIZE = 8
+
+class Tiny(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.conv, self.norm, self.head = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Linear(4, num_classes)
+
+    def forward(self, x):
+        if not x.is_meta:
+FORWARD
+        return self.head(self.norm(self.conv(x)).relu().mean((2, 3)))
+
+def build(size, num_classes):
+    return Tiny(num_classes)
+"""
+
+_serial = itertools.count()
+
+
+def make_run(step_time=0.1, **changes):
+    """A made-up but consistent run, each with an id of its own."""
+    fields = {
+        "created_at": f"2026-01-01T00:00:00.{next(_serial):06d}Z",
+        "model": "ResNet50",
+        "device": "Test Card",
+        "device_type": "cuda",
+        "framework_version": "2.11.0",
+        "batch_size": 64,
+        "input_size": 224,
+        "num_classes": 10,
+        "precision": "stock",
+        "optimizer": "sgd",
+        "params": 23_528_522,
+        "macs": 4_087_156_736,
+        "nodes": 1,
+        "devices_per_node": 1,
+        "first_loss": 2.3,
+        "final_loss": 0.1,
+        "stop_reason": "converged",
+        **dict.fromkeys(["channels_last", "cudnn_benchmark", "fused_optimizer", "compile", "cuda_graph"], False),
+    }
+    samples = [Sample(2, 2 * step_time * (1 + ((i * 3) % 7 - 3) / 1000), 0.2 * (i + 1)) for i in range(7)]
+    return summary.with_samples(Run(**fields | changes), samples).sealed()
+
+
+def python(code, *arguments, **options):
+    code = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{code}"
+    return subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)], text=True, **options)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    import psutil
+
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,88 @@
+"""The tuned path and its parts."""
+
+from dataclasses import replace
+
+import pytest
+
+from trainspeed import Config, InputError, registry
+from trainspeed.config import SWITCHES
+from trainspeed.jobs import recipe
+from trainspeed.jobs.equivalence import Referee
+
+AMPERE = {"device": "A100", "device_type": "cuda", "half": "bf16", "tf32": True}
+VOLTA = {"device": "V100", "device_type": "cuda", "half": "fp16", "tf32": False}
+OLD_CPU = {"device": "Xeon", "device_type": "cpu", "half": None, "tf32": False}
+CPU_PARTS = {"channels_last", "fused_optimizer", "compile"}
+NEEDS_CONTIGUOUS = "x.view(len(x), -1)"
+
+
+def parts(config):
+    return {name for name in SWITCHES if getattr(config, name)}
+
+
+@pytest.mark.parametrize(
+    ("machine", "options", "precision", "expected"),
+    [
+        (AMPERE, {}, "stock", set()),
+        (AMPERE, {"fast": True}, "bf16", set(SWITCHES)),
+        (VOLTA, {"fast": True}, "fp16", set(SWITCHES)),
+        (OLD_CPU, {"fast": True}, "stock", CPU_PARTS),
+        (AMPERE, {"fast": True, "precision": "tf32", "cuda_graph": False}, "tf32", set(SWITCHES) - {"cuda_graph"}),
+        (AMPERE, {"fast": True, "mode": "infer"}, "bf16", set(SWITCHES) - {"fused_optimizer"}),
+        (VOLTA, {"precision": "fp16", "cuda_graph": True}, "fp16", {"cuda_graph", "fused_optimizer"}),
+    ],
+)
+def test_fast_adapts_to_the_device(machine, options, precision, expected):
+    config = recipe.resolve(Config(**options), machine, {})
+    assert (config.precision, parts(config)) == (precision, expected)
+
+
+@pytest.mark.parametrize("options", [{"cuda_graph": True}, {"cudnn_benchmark": True}, {"precision": "tf32"}])
+def test_a_named_part_that_the_device_lacks_is_refused(options):
+    with pytest.raises(InputError, match="needs"):
+        recipe.resolve(Config(**options), OLD_CPU, {})
+
+
+def test_a_failing_part_is_an_error_by_name_and_a_fallback_under_fast(quick):
+    named = quick("--channels-last", forward=NEEDS_CONTIGUOUS)
+    assert (named.status, named.row["status"]) == (1, "failed") and "--channels-last failed" in named.error
+    fast = quick("--fast", "--no-compile", forward=NEEDS_CONTIGUOUS)
+    assert (fast.status, fast.row["channels_last"], fast.row["fused_optimizer"]) == (0, False, True)
+    assert "fallback" in fast.row["flags"] and "Going on without it" in fast.err
+
+
+def test_a_compiler_that_fails_is_a_fallback(quick):
+    broken = """
+    def no_compiler(graph, inputs): raise RuntimeError("no compiler")
+    torch.compile = lambda f, real=torch.compile, **_: real(f, backend=no_compiler)
+    """
+    result = quick("--fast", extra=broken)
+    assert (result.row["status"], result.row["compile"]) == ("ok", False) and "no compiler" in result.err
+
+
+def test_a_compile_that_silently_does_nothing_is_not_recorded_as_one(quick):
+    result = quick("--compile", extra="torch._dynamo.config.disable = True; torch.compile = lambda f, **_: f")
+    assert result.row["status"] == "failed" and "eagerly" in result.error
+
+
+def test_the_models_own_fault_is_not_blamed_on_a_part(quick):
+    result = quick("--fast", "--no-compile", forward="raise KeyError('mine')")
+    assert result.row["status"] == "failed" and "mine" in result.error and "Going on" not in result.err
+
+
+def test_fast_compiles_and_trains_like_the_eager_model(quick, launcher, model_file):
+    row = quick("--fast").row
+    assert row["status"] == "ok" and row["compile_s"] > 0 and "fallback" not in row["flags"]
+    config = Config(
+        batch_size=4, input_size=8, device="cpu", threads=1, **{k: row[k] for k in (*SWITCHES, "precision")}
+    )
+    assert parts(config) == CPU_PARTS
+    assert Referee(registry.resolve(str(model_file())), launcher).compare(config).problem is None
+
+
+def test_a_recipe_that_changes_the_maths_is_told_apart(launcher, model_file):
+    model = registry.resolve(str(model_file("x = x if x.is_contiguous() else x.flip(1)")))
+    config = recipe.resolve(Config(batch_size=4, input_size=8, device="cpu"), OLD_CPU, {})
+    referee = Referee(model, launcher)
+    assert referee.compare(replace(config, fused_optimizer=True)).problem is None
+    assert "differ from the eager model" in referee.compare(replace(config, channels_last=True)).problem

@@ -1,0 +1,80 @@
+"""The layout, the docs and the package."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, python
+
+from trainspeed.cli.main import COMMANDS, build_parser
+
+# Each layer may import only those before it. The package's other top-level modules come first of all.
+LAYERS = ["zoo", "measure", "results", "jobs", "report", "cli"]
+FRAMEWORKS = {"torch", "torchvision", "timm", "thop", "triton", "jax", "torchax", "oneflow", "flowvision"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_go_one_way():
+    def rank(name):
+        return LAYERS.index(name) if name in LAYERS else -1
+
+    for path in (ROOT / "trainspeed").rglob("*.py"):
+        layer = path.relative_to(ROOT / "trainspeed").parts[0]
+        for top, *rest in imports(path):
+            assert top not in FRAMEWORKS or layer in ("zoo", "measure"), path
+            if layer in ("zoo", "measure"):
+                assert top in {*FRAMEWORKS, *sys.stdlib_module_names, "trainspeed", "numpy", "PIL"}, (path, top)
+            if top == "trainspeed" and rest and layer not in ("__init__.py", "__main__.py"):
+                assert rank(rest[0]) <= rank(layer), (path, rest)
+
+
+def test_help_loads_nothing_heavy():
+    code = (
+        "from trainspeed.cli.main import COMMANDS, build_parser\n"
+        "[build_parser(command).format_help() for command in COMMANDS]\n"
+        "print(sorted({'torch', 'matplotlib', 'sqlite_utils', 'numpy'} & set(sys.modules)))"
+    )
+    assert python(code, stdout=subprocess.PIPE).communicate()[0] == "[]\n"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_and_option_is_documented(command):
+    docs = "".join(path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    options = [action.option_strings for action in build_parser(command)._actions if action.option_strings]
+    assert f"`{command}" in docs
+    assert [names for names in options if not any(name in docs for name in names if name.startswith("--"))] == []
+
+
+def test_requirements_match_the_package():
+    listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
+    assert [line for line in listed if line not in (ROOT / "pyproject.toml").read_text()] == []
+
+
+def test_the_wheel_does_the_main_job_outside_the_checkout(tmp_path, model_file):
+    def run(*command, **options):
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    shutil.unpack_archive(wheel, site := tmp_path / "site", "zip")
+    assert [path.name for path in site.iterdir() if not path.name.endswith(".dist-info")] == ["trainspeed"]
+
+    home = {"HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path / "data"), "PYTHONPATH": str(site)}
+    environment = {name: value for name, value in os.environ.items() if name != "TRAINSPEED_DB"} | home
+    command = [sys.executable, "-m", "trainspeed"]
+    run(*command, "-m", "SqueezeNet1_1", "-b", "2", "-s", "32", "--steps", "3", env=environment)
+    run(*command, "plot", "--compare", env=environment)
+    assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+    assert len(list(tmp_path.glob("**/trainspeed/results/local/SqueezeNet1_1*.json"))) == 1

@@ -1,0 +1,52 @@
+import pytest
+
+from trainspeed import privacy
+from trainspeed.jobs import telemetry
+
+LIMITS = {"max_sm_clock_mhz": 2000}
+
+
+def readings(clock=1900, slowdowns=0, processes=lambda i: 1, energy=lambda i: 60_000 * i):
+    return [
+        telemetry.Reading(0.2 * i, energy(i), 100_000, clock, 2600, 60 + i, slowdowns, processes(i)) for i in range(10)
+    ]
+
+
+def test_power_comes_from_the_energy_counter_where_there_is_one():
+    columns, _, flags = telemetry.summarise(readings(), 0, LIMITS)
+    assert (columns["power_w"], columns["temperature_c"], flags) == (pytest.approx(300), 69, set())
+    assert telemetry.average_power(readings(energy=lambda i: None)) == 100
+    assert telemetry.average_power(readings()[:2]) is None
+
+
+@pytest.mark.parametrize(
+    ("seen", "load", "flags"),
+    [
+        (readings(slowdowns=0x4), 0, set()),
+        (readings(slowdowns=0x4, clock=1200), 0, {"throttled"}),
+        (readings(slowdowns=0x20), 0, {"throttled"}),
+        (readings(slowdowns=0x1, clock=300), 0, set()),
+        (readings(), 60, {"busy"}),
+        (readings(processes=lambda i: 1 + (i > 5)), 0, {"busy"}),
+        ([], None, set()),
+    ],
+)
+def test_flags(seen, load, flags):
+    assert telemetry.summarise(seen, load, LIMITS)[2] == flags
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("No such file: '/home/ann lee/data/x.pt'", "No such file: '<path>x.pt'"),
+        (r"cannot open C:\Users\Ann Lee\m.py", "cannot open <path>m.py"),
+        ("on GPU-12345678-abcd-abcd-abcd-1234567890ab at 10.1.2.3", "on <serial> at <address>"),
+        ("total time / steps, and/or I/O in torch 2.11.0", "total time / steps, and/or I/O in torch 2.11.0"),
+    ],
+)
+def test_scrub(text, expected):
+    assert privacy.scrub(text) == expected
+
+
+def test_only_known_variables_are_recorded():
+    assert privacy.speed_variables({"OMP_NUM_THREADS": "4", "HF_TOKEN": "secret"}) == {"OMP_NUM_THREADS": "4"}

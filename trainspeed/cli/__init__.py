@@ -1,0 +1,1 @@
+"""Arguments in, text out. Each command is a module with `add_arguments(parser)` and `main(args)`."""

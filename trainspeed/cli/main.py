@@ -1,0 +1,92 @@
+"""Pick the command, parse its arguments, and turn errors into one line and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from trainspeed import __version__
+from trainspeed.errors import InputError, TrainspeedError
+from trainspeed.report.words import printable
+
+# Command -> its module in this package, and what it does.
+COMMANDS = {
+    "run": ("run", "measure training speed (the default)"),
+    "models": ("models", "list the models with their size, parameters and multiply-adds"),
+    "doctor": ("doctor", "show the hardware and software, and what will limit or disturb a run"),
+    "plot": ("plot", "chart and tabulate results (also: python plot.py)"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        unknown = message.partition("unrecognized arguments: ")[2].partition(" ")[0].partition("=")[0]
+        close = difflib.get_close_matches(unknown, self._option_string_actions, n=1, cutoff=0.7)
+        raise InputError(f"{message}. {f'Did you mean {close[0]}?' if close else 'See --help.'}")
+
+
+def build_parser(command: str) -> Parser:
+    module, purpose = COMMANDS[command]
+    program = os.path.basename(sys.argv[0]).replace("__main__.py", "trainspeed")
+    commands = "\n".join(f"  {name:<10}{text}" for name, (_, text) in COMMANDS.items())
+    parser = Parser(
+        prog=program if command == "run" or program == "plot.py" else f"{program} {command}",
+        usage="%(prog)s [COMMAND] [options]" if command == "run" else None,
+        description=f"commands, each with its own --help:\n{commands}" if command == "run" else purpose,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # An abbreviation would stop working when an option is added.
+    )
+    parser.add_argument("--version", action="version", version=f"trainspeed {__version__}")
+    parser.add_argument("--debug", action="store_true", help="show tracebacks and what workers print")
+    implementation = importlib.import_module(f"trainspeed.cli.{module}")
+    implementation.add_arguments(parser)
+    parser.set_defaults(main=implementation.main)
+    return parser
+
+
+def _split(arguments: list[str]) -> tuple[str, list[str]]:
+    if not arguments or arguments[0].startswith("-"):
+        # Options that every command takes may also come before its name.
+        lead = {"--db": 2, "--debug": 1, "--json": 1}.get(arguments[0], 0) if arguments else 0
+        if lead and arguments[lead:] and arguments[lead] in COMMANDS:
+            return arguments[lead], arguments[:lead] + arguments[lead + 1 :]
+        return "run", arguments
+    if arguments[0] in COMMANDS:
+        return arguments[0], arguments[1:]
+    close = difflib.get_close_matches(arguments[0], COMMANDS, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"For a model, write -m {arguments[0]}; see --help."
+    raise InputError(f"Unknown command {arguments[0]!r}. {hint}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # A console that lacks "±" must not cost a result.
+    try:
+        command, rest = _split(arguments)
+        args = build_parser(command).parse_args(rest)
+        status = args.main(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        if "--debug" in arguments:
+            import traceback
+
+            traceback.print_exc()
+        known = isinstance(error, TrainspeedError | OSError)
+        text = str(error) if known else f"{type(error).__name__}: {error}. This is a bug; --debug shows where."
+        print(f"error: {printable(text)}", file=sys.stderr)
+        return error.exit_status if isinstance(error, TrainspeedError) else 1

@@ -1,0 +1,48 @@
+"""`models`: list the registry, with counts."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+
+from trainspeed import registry
+from trainspeed.cli import options
+from trainspeed.config import Config
+from trainspeed.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", "--model", default="*", help="names, globs or model files (default: all)")
+    parser.add_argument("-s", "--input-size", type=options.whole, metavar="N", help="default: each model's own")
+    parser.add_argument("--num-classes", type=options.whole, metavar="N", help="default: 10")
+    options.add_json(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    configs = [replace(Config(**options.settings(args)), model=name) for name in registry.select(args.model)]
+
+    from trainspeed.cli import terminal
+    from trainspeed.cli.progress import ProgressDisplay
+    from trainspeed.jobs.catalogue import count_models
+    from trainspeed.jobs.workers import Launcher
+    from trainspeed.report.words import number
+
+    rows = []
+    with Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:
+        display.phase("Counting")
+        for row in count_models(configs, launcher):
+            rows.append(row)
+            display.progress(len(rows) / len(configs), row["model"])
+    if all("error" in row for row in rows):
+        raise InputError(rows[0]["error"])
+    counted = [row for row in rows if "error" not in row]
+    if args.json:
+        for row in counted:
+            terminal.print_json(row)
+    else:
+        cells = [[r["model"], str(r["input_size"]), f"{r['params']:,}", number(r["macs"] / 1e9)] for r in counted]
+        terminal.print_table(["Model", "Size", "Parameters", "GMACs"], cells, numeric=(1, 2, 3))
+    for row in rows:
+        if "error" in row:
+            terminal.warn(f"Left out {row['model']}: {row['error']}")
+    return 0

@@ -1,0 +1,118 @@
+"""The options that describe a case, shared by every command that measures."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+from trainspeed.config import MODES, OPTIMIZERS, PRECISIONS, Config, option
+from trainspeed.errors import InputError
+
+SWITCH_HELP = {
+    "channels_last": "keep images and weights in NHWC order",
+    "cudnn_benchmark": "let cuDNN try its algorithms for each layer",
+    "fused_optimizer": "update all weights in a few kernels",
+    "compile": "run the forward pass and the loss under torch.compile",
+    "cuda_graph": "replay the whole step as one CUDA graph",
+}
+
+
+def whole(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+
+
+def real(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, such as 1.5") from None
+
+
+def add_db(parser: Any) -> None:
+    parser.add_argument("--db", metavar="PATH", help="the database (default: $TRAINSPEED_DB, or results.db)")
+
+
+def add_json(parser: Any) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object per result, and nothing else")
+
+
+def add_case(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what to measure").add_argument
+    add(
+        "-m",
+        "--model",
+        "--model_type",
+        metavar="NAME",
+        help="a name, timm:NAME or FILE.py (default: ResNet50)",
+    )
+    add("-b", "--batch-size", "--batch_size", type=whole, metavar="N", help="per device (default: 64)")
+    add("-s", "--input-size", "--input_size", type=whole, metavar="N", help="default: the model's own")
+    add("--num-classes", type=whole, metavar="N", help="default: 10")
+    add("--mode", type=str.lower, help=f"{', '.join(MODES)} (default: train)")
+    add("--device", type=str.lower, help="cuda[:N], mps, xpu[:N] or cpu (default: the best available)")
+    add("--gpu_ids", "--gpu-ids", metavar="N", help="the same as --device cuda:N")
+    add("--threads", type=whole, metavar="N", help="CPU threads (default: the framework's choice)")
+    add("--optimizer", type=str.lower, help=f"{', '.join(OPTIMIZERS)} (default: the model's own, or sgd)")
+    add("--lr", type=real, metavar="X", help="default: 0.01 for sgd, 0.001 for adam and adamw")
+    add("--clip", type=real, metavar="NORM", help="clip the gradients to this norm")
+
+    add = parser.add_argument_group("the tuned path").add_argument
+    add(
+        "--fast",
+        action="store_true",
+        default=None,
+        help="16-bit precision and every part that suits the device",
+    )
+    add(
+        "--precision",
+        type=str.lower,
+        help=f"{', '.join(PRECISIONS)} (default: stock, PyTorch's own settings)",
+    )
+    for name, text in SWITCH_HELP.items():
+        add(option(name), action=argparse.BooleanOptionalAction, help=text)
+
+
+def add_timing(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("how long to measure").add_argument
+    add(
+        "--steps",
+        "--max_step",
+        type=whole,
+        metavar="N",
+        help="time exactly N steps (default: until within 1%%)",
+    )
+    add(
+        "--warmup",
+        type=whole,
+        metavar="N",
+        help="untimed steps first (default: until steps stop getting faster)",
+    )
+    add("--max-time", type=real, metavar="S", help="cap on sampling, in seconds (default: 15)")
+    add("--duration", type=real, metavar="S", help="keep going for S seconds; report early against sustained")
+    add("--repeats", type=whole, metavar="N", help="use N fresh processes, and give the interval between them")
+    add("--timeout", type=real, metavar="S", help="a worker silent for so long is hung (default: 900)")
+
+
+def add_output(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the result")
+    group.add_argument("--label", metavar="TEXT", help="a note stored with the run, such as a commit")
+    group.add_argument("--price-per-hour", type=real, metavar="X", help="gives the cost per million samples")
+    group.add_argument("--no-save", action="store_true", help="store nothing")
+    add_db(group)
+    add_json(group)
+
+
+def settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The Config fields that were given on the command line."""
+    given = {f.name: value for f in fields(Config) if (value := getattr(args, f.name, None)) is not None}
+    if getattr(args, "gpu_ids", None) is not None:
+        if "device" in given:
+            raise InputError("--gpu_ids and --device both name the device; give one of them.")
+        if not args.gpu_ids.strip().isdecimal():
+            raise InputError(f"--gpu_ids takes the number of one GPU, such as 0, not {args.gpu_ids!r}.")
+        given["device"] = f"cuda:{int(args.gpu_ids)}"
+    return given

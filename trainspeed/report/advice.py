@@ -1,0 +1,71 @@
+"""What a run's warnings mean, and what to do about each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from trainspeed import stats, summary
+from trainspeed.record import Run
+from trainspeed.report import words
+
+THOP_TOLERANCE = 0.05
+
+
+def _unsteady(run: Run) -> str:
+    drift = max((stats.drift(summary.step_times(p)) for p in summary.by_process(run.samples)), key=abs)
+    if abs(drift) > summary.UNSTEADY:
+        if drift < 0:
+            return f"steps were still getting faster ({drift:+.0%} in time). Raise --warmup."
+        return f"steps slowed by {drift:.0%} during the run. Use --duration 120 to see the sustained speed."
+    assert run.mean_step_time_s and run.step_time_s
+    return (
+        f"some steps stalled: total time / steps is {words.duration(run.mean_step_time_s)} "
+        f"({run.mean_step_time_s / run.step_time_s - 1:+.0%} against the median), and a long job pays that. "
+        "Stop other programs, or look for periodic work in the model."
+    )
+
+
+def _throttled(run: Run) -> str:
+    causes = " and ".join(run.details["telemetry"]["slowdowns"])
+    return f"the card lowered its clock ({causes}). Check its cooling and power limit with `doctor`."
+
+
+def _partly_trained(run: Run) -> str:
+    return (
+        f"only {run.details['trained_share']:.0%} of the parameters got gradients, so TFLOP/s is too high. "
+        "If that is not meant, look for frozen or unused layers."
+    )
+
+
+_ADVICE: dict[str, Callable[[Run], str]] = {
+    "unsteady": _unsteady,
+    "throttled": _throttled,
+    "busy": lambda _: "another program was using the card. Stop it (nvidia-smi lists it) and run again.",
+    "fallback": lambda run: "; ".join(run.details["fallbacks"].values()) + ". --fast ran without it.",
+    "partly_trained": _partly_trained,
+}
+
+
+def _wide_interval(run: Run) -> str | None:
+    assert run.step_time_s
+    margin = stats.Estimate(run.step_time_s, run.ci_low_s, run.ci_high_s).margin
+    if run.ci_low_s is None:
+        return "one sample has no interval. Raise --steps."
+    if run.stop_reason == "max_time" and margin > 0.01:
+        return f"sampling reached --max-time at ±{margin:.1%}, short of ±1%. Raise it, or stop other programs."
+    return None
+
+
+def warnings(run: Run) -> list[tuple[str, str]]:
+    """Pairs of a short name and advice, for a run that was just measured."""
+    found = [(flag, _ADVICE[flag](run)) for flag in run.flags if flag in _ADVICE]
+    if run.step_time_s and (wide := _wide_interval(run)):
+        found.append(("wide", wide))
+    return found
+
+
+def thop_note(run: Run) -> str | None:
+    if not run.macs or run.macs_thop is None or abs(run.macs_thop / run.macs - 1) <= THOP_TOLERANCE:
+        return None
+    why = "misses attention and functional calls" if run.macs_thop < run.macs else "also counts normalisation"
+    return f"thop says {words.number(run.macs_thop / 1e9)}, {run.macs_thop / run.macs - 1:+.0%}: it {why}"

@@ -1,0 +1,74 @@
+"""The summary of one run, as labelled lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trainspeed.record import Run
+from trainspeed.report import advice
+from trainspeed.report.words import count, duration, memory, number
+
+STOP_REASONS = {
+    "converged": "stopped within ±1%",
+    "max_time": "stopped at --max-time",
+    "steps": "set by --steps",
+    "duration": "set by --duration",
+}
+
+
+def _timing(run: Run) -> Iterator[tuple[str, str]]:
+    assert run.step_time_s and run.throughput and run.steps
+    time, speed = duration(run.step_time_s), f"{number(run.throughput, 4)} samples/s"
+    if run.ci_low_s and run.ci_high_s:
+        scope = f"between {run.repeats} processes" if (run.repeats or 1) > 1 else "within one process"
+        time += f"  (95%: {duration(run.ci_low_s)} to {duration(run.ci_high_s)}, {scope})"
+        low, high = (run.throughput * run.step_time_s / end for end in (run.ci_high_s, run.ci_low_s))
+        speed += f"  ({number(low, 4)} to {number(high, 4)})"
+    yield "Step time", time
+    yield "Throughput", speed
+    if run.stop_reason == "duration" and run.early_step_time_s and run.sustained_step_time_s:
+        early, late = run.early_step_time_s, run.sustained_step_time_s
+        yield (
+            "Sustained",
+            f"{duration(late)} in the last third, {duration(early)} early ({late / early - 1:+.1%})",
+        )
+    blocks = f"{count(run.steps, 'step')} in {count(len(run.samples), 'block')}"
+    yield "Sampled", f"{blocks} after {run.warmup_steps} of warm-up; {STOP_REASONS[run.stop_reason or '']}"
+    if run.first_step_s:
+        compiling = f", of which about {duration(run.compile_s, 3)} compiling" if run.compile_s else ""
+        yield "First step", duration(run.first_step_s, 3) + compiling
+
+
+def _resources(run: Run) -> Iterator[tuple[str, str]]:
+    if run.peak_memory_bytes:
+        whole = f" of {memory(run.device_memory_bytes)}" if run.device_memory_bytes else ""
+        kind = " (the whole process)" if run.device_type == "cpu" else ""
+        yield "Peak memory", memory(run.peak_memory_bytes) + whole + kind
+    if run.tflops:
+        yield "Achieved", f"{number(run.tflops)} TFLOP/s"
+    if run.power_w and run.joules_per_sample:
+        state = [f"{run.power_w:.0f} W", f"{number(run.joules_per_sample)} J per sample"]
+        state += [f"{run.sm_clock_mhz:.0f} MHz"] if run.sm_clock_mhz else []
+        state += [f"{run.temperature_c:.0f} °C"] if run.temperature_c else []
+        yield "Power", ", ".join(state)
+    if run.cost_per_million:
+        yield (
+            "Cost",
+            f"{number(run.cost_per_million)} per million samples, at {run.price_per_hour:g} per hour",
+        )
+
+
+def lines(run: Run) -> Iterator[tuple[str, str]]:
+    if run.status == "ok":
+        yield from _timing(run)
+    if run.params is not None:
+        yield "Parameters", f"{run.params:,}"
+    if run.macs is not None:
+        note = advice.thop_note(run)
+        yield "GMACs", f"{number(run.macs / 1e9)} per sample" + (f"  ({note})" if note else "")
+    yield from _resources(run)
+    if run.first_loss is not None and run.final_loss is not None:
+        yield (
+            "Trained",
+            f"yes: gradients flowed, weights changed, loss {run.first_loss:.3g} to {run.final_loss:.3g}",
+        )
