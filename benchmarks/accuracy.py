@@ -70,7 +70,8 @@ def main() -> None:
             verdict(f"{name} 64 x 224 on {row['device']}", figure, "within 1%", abs(error) <= 0.01)
         return
     with tempfile.TemporaryDirectory() as folder:
-        for seconds in (0.05, 0.25):
+        # The step also holds PyTorch's own work on the tiny layer, which takes a millisecond or two.
+        for seconds in (0.1, 0.25):
             (file := Path(folder, "sleeper.py")).write_text(SLEEPER.format(seconds=seconds))
             (row,) = rows("-m", file, "-b", 2, "-s", 4, "--device", "cpu")
             error = row["step_time_s"] / seconds - 1

@@ -32,7 +32,11 @@ class _ShapesOnly(TorchFunctionMode):
             return args[0] if args else kwargs["tensor"]
         if func is nn.functional.batch_norm and args[1] is not None and args[0].shape[1] == len(args[1]):
             return torch.empty_like(args[0])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        # A real convolution refuses this; older meta kernels do not.
+        if func is torch.conv2d and not result.numel():
+            raise RuntimeError("the input of a convolution is smaller than its kernel")
+        return result
 
 
 @contextlib.contextmanager
