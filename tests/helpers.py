@@ -47,6 +47,7 @@ def make_run(step_time=0.1, **changes):
         "num_classes": 10,
         "precision": "stock",
         "optimizer": "sgd",
+        "clipped": False,
         "params": 23_528_522,
         "macs": 4_087_156_736,
         "nodes": 1,

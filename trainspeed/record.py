@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
+from trainspeed.config import SWITCHES
 from trainspeed.names import device_key
 
 FORMAT_VERSION = 1
@@ -41,6 +42,7 @@ class Run:
     id: str = ""
     created_at: str | None = None
     source: str = "local"
+    credit: str | None = None
     label: str | None = None
     status: str = "ok"
     error: str | None = None
@@ -65,11 +67,16 @@ class Run:
     optimizer: str | None = None
     lr: float | None = None
     clip: float | None = None
+    clipped: bool | None = None  # Some published figures say that they clipped, but not to which norm.
     threads: int | None = None
     world_size: int = 1
     nodes: int | None = None
     devices_per_node: int | None = None
+    workers: int | None = None
+    pipeline: str | None = None
     method: str = OWN_METHOD
+    pair_id: str | None = None
+    side: str | None = None
 
     step_time_s: float | None = None
     ci_low_s: float | None = None
@@ -91,6 +98,7 @@ class Run:
     macs: int | None = None
     macs_thop: int | None = None
     tflops: float | None = None
+    peak_share: float | None = None
     peak_memory_bytes: int | None = None
     price_per_hour: float | None = None
     cost_per_million: float | None = None
@@ -166,25 +174,49 @@ class Key(NamedTuple):
     cuda_graph: bool | None
     optimizer: str | None
     clip: float | None
+    clipped: bool | None
     world_size: int
     nodes: int | None
     devices_per_node: int | None
+    workers: int | None
+    pipeline: str | None
     threads: int | None
     framework: str
     version: str | None
     method: str
     device: str
 
+    def case(self) -> Key:
+        """Without what a comparison may set side by side, as long as it labels it."""
+        return self._replace(device="", threads=None, framework="", version=None, method="", batch_size=None)
+
+    def task(self) -> Key:
+        """The case without its recipe: the same arithmetic, by whatever means."""
+        no_parts: dict[str, Any] = dict.fromkeys(SWITCHES)
+        return self.case()._replace(precision=None, **no_parts)
+
+    def is_stock(self) -> bool:
+        return self.precision == "stock" and not any(getattr(self, part) for part in SWITCHES)
+
 
 def minor_version(version: str | None) -> str | None:
     return ".".join(version.split("+")[0].split(".")[:2]) if version else None
 
 
+# The columns that the key is made from.
+KEY_COLUMNS = (
+    *("model", "model_hash", "device_type", "framework_version", "torchvision_version"),
+    *(name for name in Key._fields if name in COLUMNS),
+)
+
+
 def comparison_key(row: Row) -> Key:
+    # The older script's results name only torchvision's version.
+    torchvision = row["torchvision_version"] and f"torchvision {minor_version(row['torchvision_version'])}"
     derived = {
         "workload": row["model_hash"] or row["model"],
         "threads": row["threads"] if row["device_type"] == "cpu" else None,
-        "version": minor_version(row["framework_version"]),
+        "version": minor_version(row["framework_version"]) or torchvision,
         "device": device_key(row["device"]),
     }
-    return Key._make(derived[name] if name in derived else row[name] for name in Key._fields)
+    return Key._make([derived[name] if name in derived else row[name] for name in Key._fields])

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
+import contextlib
 
 from trainspeed.cli import terminal
-from trainspeed.errors import StoreError
+from trainspeed.errors import StoreError, TrainspeedError
 from trainspeed.record import Run
-from trainspeed.report import advice, card, words
+from trainspeed.report import advice, card, standing, words
+from trainspeed.results import neighbours
 from trainspeed.results.store import Store
-
-
-def shown(path: Path) -> str:
-    """Relative where that is shorter."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 class Outcome:
@@ -23,7 +19,7 @@ class Outcome:
     def __init__(self, args: argparse.Namespace) -> None:
         self.store = Store(args.db, warn=terminal.warn)
         self.saves, self.as_json = not args.no_save, args.json
-        self.exit_status = 0
+        self.exit_status, self._store_works = 0, True
         if self.saves:
             self.store.check_destination()
 
@@ -37,9 +33,9 @@ class Outcome:
             file = self.store.save(run)
         except StoreError as error:
             terminal.error(str(error))
-            self.exit_status = 1
+            self.exit_status, self._store_works = 1, False
             return "not in the database; see the error above"
-        return f"{run.id} in {shown(self.store.path)} and {shown(file.parent)}"
+        return f"{run.id} in {terminal.shown(self.store.path)} and {terminal.shown(file.parent)}"
 
     def report(self, run: Run) -> None:
         place = self.save(run)
@@ -52,5 +48,11 @@ class Outcome:
             status = [] if run.status == "ok" else [("Status", run.status)]
             terminal.print_pairs([*status, *card.lines(run), ("Saved", place)])
             terminal.print_pairs([("Warning", f"{n}: {text}") for n, text in advice.warnings(run)], "yellow")
+            self._compare(run)
         if run.error:
             terminal.error(run.error)
+
+    def _compare(self, run: Run) -> None:
+        if run.status == "ok" and self._store_works:
+            with contextlib.suppress(TrainspeedError):  # With --no-save there may be no database.
+                terminal.print_pairs(standing.lines(run, neighbours.find(run, self.store)), "green")

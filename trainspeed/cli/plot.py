@@ -1,28 +1,77 @@
-"""`plot`: charts of the stored results."""
+"""`plot`: charts, tables and the leaderboard. It never loads torch."""
 
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 
 from trainspeed.cli import options
 from trainspeed.errors import InputError
 
+VIEWS = {
+    "compare": "devices side by side, per model (the default)",
+    "batch": "throughput and memory against batch size",
+    "scaling": "speedup against the number of devices",
+    "history": "one case across dates and labels",
+}
+TABLES = {".md": "md", ".csv": "csv", ".json": "json", ".tex": "latex"}
+PICTURES = (".png", ".svg", ".pdf")
+FILTERS = ("model", "device", "input_size", "batch_size", "mode", "precision", "framework", "source", "label")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--compare", action="store_true", help="devices side by side, per model")
-    parser.add_argument("--out", type=Path, default=Path("compare.png"), metavar="FILE")
-    options.add_db(parser)
+    views = parser.add_argument_group("views").add_mutually_exclusive_group()
+    for name, text in VIEWS.items():
+        views.add_argument(f"--{name}", dest="view", action="store_const", const=name, help=text)
+    views.add_argument("--run", metavar="ID", help="one run's samples over time")
+    views.add_argument("--html", type=Path, metavar="DIR", help="write the leaderboard, a static page")
+
+    add = parser.add_argument_group("filters (several values with commas; names may be globs)").add_argument
+    add("-m", "--model", "--model_type", metavar="NAME")
+    add("--device", metavar="NAME", help="a name or part of one, such as 1080")
+    add("-s", "--input-size", "--input_size", metavar="N")
+    add("-b", "--batch-size", "--batch_size", metavar="N")
+    for name in FILTERS[4:]:
+        add(f"--{name}", metavar="TEXT")
+
+    group = parser.add_argument_group("output")
+    group.add_argument("--baseline", metavar="DEVICE", help="with --compare: show ratios to this device")
+    group.add_argument("--table", choices=list(TABLES.values()), help="a table in place of a chart")
+    group.add_argument("--raw", action="store_true", help="a row per run, unranked runs included")
+    group.add_argument("--legacy", action="store_true", help="the eight-column table, in its old units")
+    group.add_argument("--out", type=Path, metavar="FILE", help="default: VIEW.png; for a table, standard output")
+    options.add_db(group)
+    options.add_json(group)
+
+
+def _settle(args: argparse.Namespace) -> None:
+    """Fills in what the options imply, and refuses those that contradict each other."""
+    view = "run" if args.run is not None else "html" if args.html else args.view
+    suffix = args.out.suffix.casefold() if args.out else None
+    if not args.table and (args.raw or args.legacy or args.json or (suffix in TABLES and view in (None, "scaling"))):
+        args.table = "json" if args.json else TABLES.get(suffix or "", "md")
+    args.view = view or "compare"
+    if args.table and args.view not in ("compare", "scaling", "relative"):
+        raise InputError(f"--{args.view} has no table to export; use --table --raw with the same filters.")
+    if args.baseline and (args.table or args.view != "compare"):
+        raise InputError("--baseline goes with the --compare chart only.")
+    if (args.raw or args.legacy) and args.view != "compare":
+        raise InputError(f"--raw and --legacy do not go with --{args.view}.")
+    if args.html and args.out:
+        raise InputError("--html names its own folder; drop --out.")
+    if args.out and not os.path.isdir(args.out.parent):
+        raise InputError(f"--out {args.out}: the folder {args.out.parent} does not exist; create it first.")
+    if args.out and (os.path.isdir(args.out) or suffix == ".db" or (suffix in PICTURES) == bool(args.table)):
+        kinds = ", ".join(TABLES if args.table else PICTURES)
+        raise InputError(f"--out {args.out} must name a file that ends in one of {kinds}.")
 
 
 def main(args: argparse.Namespace) -> int:
-    from trainspeed.report import compare
-    from trainspeed.results.pooling import pool
-    from trainspeed.results.store import Store
+    _settle(args)
+    filters = {name: text for name in FILTERS if (text := getattr(args, name)) is not None}
 
-    pools = pool(Store(args.db).rows())
-    if not pools:
-        raise InputError("The database has no finished runs; make one first.")
-    compare.draw(pools, args.out)
-    print(args.out)
+    from trainspeed.cli import views
+
+    views.show(args, filters)
     return 0

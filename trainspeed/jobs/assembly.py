@@ -18,6 +18,7 @@ from trainspeed.jobs.workers import WorkerFault
 from trainspeed.names import UNKNOWN_DEVICE, canonical_device
 from trainspeed.record import COLUMNS, Run
 from trainspeed.registry import ModelRef
+from trainspeed.results import physics
 
 DETAILS = ("cores", "host_memory_bytes", "variables", "settings", "trained_share", "loss_scale")
 # Below this share of the parameters, the backward pass is far cheaper than the counts assume.
@@ -46,6 +47,7 @@ def assemble(
         "model": model.name,
         "model_hash": model.content_hash,
         "device": canonical_device(facts.get("device", UNKNOWN_DEVICE)),
+        "clipped": bool(config.clip) if config.mode == "train" else None,
         "nodes": 1,
         "devices_per_node": 1,
         "trainspeed_version": trainspeed.__version__,
@@ -59,7 +61,7 @@ def assemble(
         remedy = f" at batch {config.batch_size}; try a smaller -b or -s, or --precision bf16"
         error = scrub(str(fault)) + (remedy if fault.status == "oom" else "")
         return replace(run, status=fault.status, error=f"{error}.").sealed()
-    return _with_measurements(_with_telemetry(run, sessions), sessions).sealed()
+    return physics.checked(_with_measurements(_with_telemetry(run, sessions), sessions)).sealed()
 
 
 def _with_measurements(run: Run, sessions: Sequence[Session]) -> Run:

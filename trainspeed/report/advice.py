@@ -7,6 +7,7 @@ from collections.abc import Callable
 from trainspeed import stats, summary
 from trainspeed.record import Run
 from trainspeed.report import words
+from trainspeed.results import physics
 
 THOP_TOLERANCE = 0.05
 
@@ -43,6 +44,7 @@ _ADVICE: dict[str, Callable[[Run], str]] = {
     "busy": lambda _: "another program was using the card. Stop it (nvidia-smi lists it) and run again.",
     "fallback": lambda run: "; ".join(run.details["fallbacks"].values()) + ". --fast ran without it.",
     "partly_trained": _partly_trained,
+    "implausible": lambda run: f"{physics.impossibility(run)}, so it is not ranked. Does the model skip work?",
 }
 
 

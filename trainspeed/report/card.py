@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from trainspeed.record import Run
 from trainspeed.report import advice
 from trainspeed.report.words import count, duration, memory, number
+from trainspeed.results import reference
+from trainspeed.results.pooling import interval
 
 STOP_REASONS = {
     "converged": "stopped within ±1%",
@@ -22,7 +24,7 @@ def _timing(run: Run) -> Iterator[tuple[str, str]]:
     if run.ci_low_s and run.ci_high_s:
         scope = f"between {run.repeats} processes" if (run.repeats or 1) > 1 else "within one process"
         time += f"  (95%: {duration(run.ci_low_s)} to {duration(run.ci_high_s)}, {scope})"
-        low, high = (run.throughput * run.step_time_s / end for end in (run.ci_high_s, run.ci_low_s))
+        low, high = interval(run.row())
         speed += f"  ({number(low, 4)} to {number(high, 4)})"
     yield "Step time", time
     yield "Throughput", speed
@@ -45,7 +47,10 @@ def _resources(run: Run) -> Iterator[tuple[str, str]]:
         kind = " (the whole process)" if run.device_type == "cpu" else ""
         yield "Peak memory", memory(run.peak_memory_bytes) + whole + kind
     if run.tflops:
-        yield "Achieved", f"{number(run.tflops)} TFLOP/s"
+        peaks, share = reference.peaks(run.device), ""
+        if peaks and run.peak_share:
+            share = f", {run.peak_share:.1%} of the card's {peaks.unit_for(run.precision)} peak"
+        yield "Achieved", f"{number(run.tflops)} TFLOP/s{share}"
     if run.power_w and run.joules_per_sample:
         state = [f"{run.power_w:.0f} W", f"{number(run.joules_per_sample)} J per sample"]
         state += [f"{run.sm_clock_mhz:.0f} MHz"] if run.sm_clock_mhz else []

@@ -46,6 +46,8 @@ def shape(row: Row) -> str:
 
 def recipe(row: Row) -> str:
     parts = [PART_NAMES[part] for part in SWITCHES if row[part]]
+    if len(parts) == len(SWITCHES):
+        parts = ["all of --fast"]
     return ", ".join([row["precision"] or "precision unknown", *parts])
 
 

@@ -45,11 +45,11 @@ def _explain(path: Path, error: Exception) -> StoreError:
 
 
 @contextlib.contextmanager
-def connect(path: Path) -> Iterator[Database]:
+def connect(path: Path, *, read_only: bool = False) -> Iterator[Database]:
     """Opens the file, creating it if need be. SQLite's errors become StoreErrors that name the remedy."""
     try:
         # No WAL: it needs shared memory, and home folders are often on NFS.
-        uri = f"{path.resolve().as_uri()}?mode={'rwc' if is_writable(path) else 'ro'}"
+        uri = f"{path.resolve().as_uri()}?mode={'rwc' if not read_only and is_writable(path) else 'ro'}"
         with contextlib.closing(sqlite3.connect(uri, LOCK_WAIT_S, isolation_level=None, uri=True)) as link:
             yield Database(path, link)
     except sqlite3.Error as error:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
 
 from trainspeed.names import UNKNOWN_DEVICE
-from trainspeed.record import Key, Row, comparison_key
+from trainspeed.record import KEY_COLUMNS, Key, Row, comparison_key
 
 UNRANKED_FLAGS = ("implausible", "batch_uncertain")
+# All that pooling and charts read of a row.
+POOL_COLUMNS = (
+    *KEY_COLUMNS,
+    *("id", "created_at", "label", "source", "status", "flags", "pair_id", "side"),
+    *("step_time_s", "ci_low_s", "ci_high_s", "throughput", "peak_memory_bytes"),
+)
 
 
 def why_unranked(row: Row) -> str | None:
@@ -21,7 +27,15 @@ def why_unranked(row: Row) -> str | None:
         return str(flag)
     if row["device"] == UNKNOWN_DEVICE:
         return "unknown device"
-    return None if row["throughput"] else "no throughput"
+    return None if row["throughput"] else "no batch size"
+
+
+def interval(row: Row) -> tuple[float, float]:
+    """A run's 95% interval in samples per second; without one, its throughput twice."""
+    if not (row["ci_low_s"] and row["ci_high_s"] and row["step_time_s"]):
+        return row["throughput"], row["throughput"]
+    samples_per_step = row["throughput"] * row["step_time_s"]
+    return samples_per_step / row["ci_high_s"], samples_per_step / row["ci_low_s"]
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,16 @@ class Pool:
         values = [row["throughput"] for row in self.rows]
         return min(values), max(values)
 
+    @property
+    def spread(self) -> tuple[float, float]:
+        """What a chart draws as a line: the range of several runs, or the interval of one."""
+        return self.range if len(self.rows) > 1 else interval(self.row)
+
+    @cached_property
+    def latest_local(self) -> str:
+        """When the user last added a run to this pool; "" if never."""
+        return max((row["created_at"] or "" for row in self.rows if row["source"] == "local"), default="")
+
 
 def pool(rows: Iterable[Row]) -> list[Pool]:
     """Pools of the runs that may be ranked."""
@@ -56,3 +80,10 @@ def pool(rows: Iterable[Row]) -> list[Pool]:
         if why_unranked(row) is None:
             groups.setdefault(comparison_key(row), []).append(row)
     return [Pool(key, members) for key, members in groups.items()]
+
+
+def grouped(pools: Iterable[Pool], by: Callable[[Key], Key]) -> dict[Key, list[Pool]]:
+    groups: dict[Key, list[Pool]] = {}
+    for member in pools:
+        groups.setdefault(by(member.key), []).append(member)
+    return groups

@@ -6,7 +6,7 @@ import contextlib
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,15 @@ def files_in(folder: Path) -> Iterator[tuple[str, str]]:
         for name in names:
             if name.endswith(".json") and not name.startswith("."):
                 yield place, name
+
+
+def _id_of(place: str, name: str) -> str | None:
+    """A file that someone has renamed must be opened to find out."""
+    if runfile.ID.fullmatch(run_id := runfile.id_in_name(name)):
+        return run_id
+    with contextlib.suppress(InputError):
+        return runfile.read(Path(place, name)).id
+    return None
 
 
 class Store:
@@ -61,19 +70,40 @@ class Store:
             raise StoreError(f"{error} The run is safe in {file}, and is added once the database opens.") from error
         return file
 
-    def save_all(self, runs: Sequence[Run]) -> None:
+    def _add(self, runs: Sequence[Run]) -> None:
+        with database.connect(self.path) as db, db.writing():
+            db.put(runs)
+            db.put(self._lacking(db))
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[Database]:
+        """The database, locked from the first look at it to the last `put`, so two imports cannot cross."""
+        self.check_destination()
+        with database.connect(self.path) as db, db.writing():
+            db.put(self._lacking(db))
+            yield db
+
+    def put(self, db: Database, runs: Sequence[Run]) -> None:
         """For imports, whose originals remain: the files are not flushed to disk one by one."""
         try:
             for run in runs:
                 runfile.write(run, self.folder, durable=False)
         except OSError as error:
             raise StoreError(f"Cannot write to {self.folder}: {error.strerror}.") from error
-        self._add(runs)
+        db.put(runs)
 
-    def _add(self, runs: Sequence[Run]) -> None:
+    def forget(self, run_ids: Collection[str]) -> None:
+        for folder in self.tracked_folders:
+            for place, name in files_in(folder):
+                if runfile.id_in_name(name) in run_ids:
+                    raise InputError(f"{Path(place, name)} is a tracked result; only local runs can be forgotten.")
         with database.connect(self.path) as db, db.writing():
-            db.put(runs)
-            db.put(self._lacking(db))
+            for run_id in run_ids:
+                db.delete(run_id)
+            # Before the commit: a file without its row would come back.
+            for place, name in list(files_in(self.folder)):
+                if _id_of(place, name) in run_ids:
+                    Path(place, name).unlink()
 
     def _lacking(self, db: Database) -> list[Run]:
         """The runs whose files are there and whose rows are not, and local runs that are now tracked."""

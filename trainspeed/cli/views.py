@@ -1,0 +1,116 @@
+"""Load the rows that a view of `plot` needs, and write the view out."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainspeed.cli import terminal
+from trainspeed.errors import InputError
+from trainspeed.record import COLUMNS, Row, Run
+from trainspeed.report import formats, site, tables, words
+from trainspeed.results import selection
+from trainspeed.results.pooling import POOL_COLUMNS, Pool, pool, why_unranked
+from trainspeed.results.scaling import ladders
+from trainspeed.results.store import Store
+
+if TYPE_CHECKING:
+    from trainspeed.report.charts.canvas import Chart
+
+
+def show(args: argparse.Namespace, filters: selection.Filters) -> None:
+    store = Store(args.db, warn=terminal.warn)
+    if args.out and args.out.resolve() == store.path.resolve():
+        raise InputError(f"--out {args.out} is the database itself; name another file.")
+    with store.open() as db:
+        if args.view == "run":
+            (run,) = db.runs({"id": [selection.find_id(db, args.run)]})
+            rows = [run.row()]
+        else:
+            is_whole = args.html or args.table in ("csv", "json") or args.legacy
+            run, rows = None, db.rows(selection.where(db, filters), COLUMNS if is_whole else POOL_COLUMNS)
+    if not rows:
+        raise InputError(f"{store.path} holds no runs yet; make one, or `import` some.")
+    if args.html:
+        terminal.say(f"Wrote {site.write(rows, args.html)}")
+    elif args.table:
+        _write_table(args, _table_rows(args, rows))
+    else:
+        _draw(args, rows, run, bool(filters))
+
+
+def _unranked_note(rows: Sequence[Row]) -> str | None:
+    reasons = Counter(filter(None, map(why_unranked, rows)))
+    listed = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
+    return f"Not ranked: {listed}. --table md --raw lists them." if reasons else None
+
+
+def _pools(rows: Sequence[Row]) -> list[Pool]:
+    if not (pools := pool(rows)):
+        raise InputError(f"None of the selected runs can be ranked. {_unranked_note(rows)}")
+    return pools
+
+
+def _table_rows(args: argparse.Namespace, rows: Sequence[Row]) -> Sequence[Row]:
+    if not args.raw and (note := _unranked_note(rows)) and pool(rows[:1000]):
+        terminal.warn(note)
+    if args.legacy:
+        wanted = [row for row in rows if args.raw or not why_unranked(row)]
+        fitting = [tables.legacy_row(row) for row in wanted if tables.fits_legacy(row)]
+        cause = "the eight columns hold only stock training runs with 10 classes"
+        if not fitting:
+            raise InputError(f"No selected run fits: {cause}.")
+        if len(fitting) < len(wanted):
+            terminal.warn(f"Left out {words.count(len(wanted) - len(fitting), 'run')}: {cause}.")
+        return fitting
+    if args.view == "scaling":
+        if not (found := ladders(_pools(rows))):
+            raise InputError("No selected case ran on several devices. Make a ladder with `scale`.")
+        if lacking := sum(ladder.one_device is None for ladder in found):
+            terminal.warn(f"No speedup for {words.count(lacking, 'case')} with no matching one-device run.")
+        return tables.ladder_rows(found)
+    return rows if args.raw else [tables.pooled_row(member) for member in tables.in_order(_pools(rows))]
+
+
+def _write_table(args: argparse.Namespace, rows: Sequence[Row]) -> None:
+    with open(args.out, "w", encoding="utf-8", newline="") if args.out else contextlib.nullcontext(sys.stdout) as out:
+        if args.json:
+            out.writelines(terminal.json_line(row) + "\n" for row in rows)
+        elif args.table in ("csv", "json"):
+            (formats.write_csv if args.table == "csv" else formats.write_json)(rows, out)
+        else:
+            legacy = args.legacy and (tables.LEGACY_HEADER, [list(map(str, row.values())) for row in rows], ())
+            out.write((formats.markdown if args.table == "md" else formats.latex)(*legacy or tables.readable(rows)))
+    if args.out:
+        terminal.say(f"Wrote {args.out}")
+
+
+def _chart(args: argparse.Namespace, rows: Sequence[Row], run: Run | None, filtered: bool) -> Chart:
+    from trainspeed.report.charts import batch, compare, history, scaling, single
+
+    if run:
+        return single.chart(run)
+    if args.view == "compare":
+        chart = compare.chart(_pools(rows), filtered, args.baseline)
+    else:
+        chart = {"batch": batch, "scaling": scaling, "history": history}[args.view].chart(_pools(rows))
+    chart.notes += filter(None, [_unranked_note(rows)])
+    return chart
+
+
+def _draw(args: argparse.Namespace, rows: Sequence[Row], run: Run | None, filtered: bool) -> None:
+    from trainspeed.report.charts import canvas  # matplotlib takes long to load, and tables do without it
+
+    path = args.out or Path(f"{args.view}.png")
+    with canvas.styled():
+        chart = _chart(args, rows, run, filtered)
+        chart.save(path)
+    terminal.print_table(chart.header, chart.cells, chart.numeric)
+    for note in chart.notes:
+        terminal.say(note)
+    terminal.say(f"Wrote {path}")

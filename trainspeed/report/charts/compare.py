@@ -1,0 +1,101 @@
+"""Devices side by side, like with like."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trainspeed.errors import InputError
+from trainspeed.names import device_key
+from trainspeed.record import Key
+from trainspeed.report import labels, words
+from trainspeed.report.charts import bars
+from trainspeed.report.charts.bars import Bar, Panel
+from trainspeed.report.charts.canvas import Chart
+from trainspeed.results import selection
+from trainspeed.results.neighbours import nearest
+from trainspeed.results.pooling import Pool, grouped
+
+# The most panels and bars: without a filter, and with one.
+OVERVIEW, FILTERED = (5, 32), (16, 90)
+
+
+def _cases(pools: Sequence[Pool]) -> list[list[Pool]]:
+    """The user's own latest cases first, then those with the most devices."""
+    cases = list(grouped(pools, Key.case).values())
+    cases.sort(key=lambda case: (-len({p.key.device for p in case}), -len(case), case[0].row["model"]))
+    own = sorted((case for case in cases if any(p.latest_local for p in case)), key=_latest_local, reverse=True)[:3]
+    return own + [case for case in cases if not any(case is mine for mine in own)]
+
+
+def _latest_local(case: list[Pool]) -> str:
+    return max(pool.latest_local for pool in case)
+
+
+def _panels(cases: list[list[Pool]], most_panels: int, most_bars: int, merge: bool) -> list[list[Pool]]:
+    """A panel per case. With `merge`, models measured on just one device share a panel per setting."""
+    panels: dict[object, list[Pool]] = {}
+    for case in cases:
+        key = case[0].key.case()
+        name = key._replace(workload="") if merge and len(case) == 1 else key
+        room = most_bars - sum(map(len, panels.values()))
+        if (name in panels or len(panels) < most_panels) and (len(case) <= room or not panels):
+            kept = sorted(case, key=lambda pool: (pool.latest_local, pool.throughput), reverse=True)[:room]
+            panels.setdefault(name, []).extend(kept)
+    return [sorted(panel, key=lambda pool: -pool.throughput) for panel in panels.values()]
+
+
+def _baseline_key(text: str, pools: Sequence[Pool]) -> str:
+    devices = {pool.row["device"] for pool in pools}
+    keys = {device_key(name) for name in selection.matching_devices(text, devices)}
+    if len(keys) != 1:
+        cause = "fits several devices" if keys else "is not among the selected runs"
+        raise InputError(f"--baseline {text!r} {cause}. Available: {selection.listing(devices)}.")
+    return keys.pop()
+
+
+def _bar(pool: Pool, label: str, base: Pool | None) -> Bar:
+    unit = base.throughput if base else 1.0
+    text = f"{pool.throughput / unit:.2f} x" if base else words.number(pool.throughput)
+    if base and base.key.batch_size != pool.key.batch_size:
+        text += f" (against batch {base.key.batch_size})"
+    text += f"  ({len(pool.rows)} runs)" * (len(pool.rows) > 1) + "  yours" * bool(pool.latest_local)
+    return Bar(label, pool.row["device"], pool.throughput / unit, pool.spread[0] / unit, pool.spread[1] / unit, text)
+
+
+def chart(pools: Sequence[Pool], filtered: bool, baseline: str | None = None) -> Chart:
+    cases, notes = _cases(pools), []
+    base_key = _baseline_key(baseline, pools) if baseline else None
+    if base_key:
+        with_base = [case for case in cases if base_key in {pool.key.device for pool in case}]
+        comparable = [case for case in with_base if len(case) > 1] or with_base
+        if len(comparable) < len(cases):
+            notes.append(f"Left out {words.count(len(cases) - len(comparable), 'case')} with no ratio to the baseline.")
+        cases = comparable
+    chosen = _panels(cases, *(FILTERED if filtered else OVERVIEW), merge=not base_key)
+    panels, cells = [], []
+    for members in chosen:
+        one_model = len({pool.key.workload for pool in members}) == 1
+        title, names = labels.split([pool.row for pool in members], always=["device"] if one_model else [])
+        bases = [p for p in pools if p.key.device == base_key and p.key.case() == members[0].key.case()]
+        drawn = [
+            _bar(p, name, nearest(bases, p.key) if bases else None) for p, name in zip(members, names, strict=True)
+        ]
+        panels.append(Panel(title, drawn))
+        cells.append([title])
+        for pool, bar in zip(members, drawn, strict=True):
+            spread = " to ".join(map(words.number, pool.range)) if len(pool.rows) > 1 else ""
+            ratio = [f"{bar.value:.2f} x"] if base_key else []
+            cells.append([bar.label, words.number(pool.throughput), spread, str(len(pool.rows)), *ratio])
+    shown = {id(pool) for members in chosen for pool in members}
+    if hidden := [pool for case in cases for pool in case if id(pool) not in shown]:
+        models = selection.listing({pool.row["model"] for pool in hidden})
+        notes.append(f"Left out {words.count(len(hidden), 'result')}, of {models}. Choose with -m, -s or --device.")
+    axis = "Throughput (samples/s)"
+    if base_key:
+        name = next(labels.device(pool.row) for pool in pools if pool.key.device == base_key)
+        axis = words.printable(f"Throughput relative to {name} (ratio)")
+    footnote = "Longer is faster. A line spans the pooled runs, or a single run's 95% interval."
+    footnote += f" {len(shown)} of {len(pools)} results shown." * (len(shown) < len(pools))
+    figure = bars.draw(panels, axis, footnote, reference=1.0 if base_key else None)
+    header = ["Result", "Samples/s", "Range", "Runs", *(["Ratio"] if base_key else [])]
+    return Chart(figure, header, cells, range(1, 5), notes)

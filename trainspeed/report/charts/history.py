@@ -1,0 +1,66 @@
+"""One case across dates and labels. Slow decay shows against the line of its first runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+from matplotlib.figure import Figure
+
+from trainspeed.errors import InputError
+from trainspeed.record import Row
+from trainspeed.report import labels, words
+from trainspeed.report.charts import canvas
+from trainspeed.results.pooling import Pool, grouped, interval
+
+MOST_TICKS, MOST_LISTED = 16, 15
+
+
+def _longest(pools: Sequence[Pool]) -> tuple[list[Row], int]:
+    """The dated runs of the case that has the most, across framework versions; and how many cases have any."""
+    cases = grouped(pools, lambda key: key._replace(version=None)).values()
+    dated = [[row for pool in case for row in pool.rows if row["created_at"]] for case in cases]
+    series = [sorted(rows, key=lambda row: row["created_at"]) for rows in dated if rows]
+    if not series:
+        raise InputError("No selected run has a date; published figures have none. Make runs with --label COMMIT.")
+    return max(series, key=lambda rows: (len(rows), rows[-1]["created_at"])), len(series)
+
+
+def chart(pools: Sequence[Pool]) -> canvas.Chart:
+    rows, cases = _longest(pools)
+    speeds, places = [row["throughput"] for row in rows], range(len(rows))
+    few = max(1, min(5, len(rows) // 3))
+    start, latest = median(speeds[:few]), median(speeds[-few:])
+    figure = Figure(figsize=(canvas.WIDTH_IN, 5.4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(places, speeds, color="#bbbbbb", linewidth=0.8)
+    versions = list(dict.fromkeys(map(labels.software, rows)))
+    for index, version in enumerate(versions):
+        own = [place for place in places if labels.software(rows[place]) == version]
+        marker = canvas.LINES[index % len(canvas.LINES)][0]
+        axes.plot(own, [speeds[p] for p in own], marker, color=canvas.COLOURS[0], label=canvas.shorten(version, 30))
+    axes.vlines(places, *zip(*map(interval, rows), strict=True), color=canvas.COLOURS[0], label="95% interval")
+    axes.axhline(start, color=canvas.INK, linestyle="--", linewidth=0.9, label=f"first {words.count(few, 'run')}")
+    ticks = places[:: -math.ceil(len(rows) / MOST_TICKS)][::-1]
+    names = [f"{rows[t]['created_at'][:10]} {canvas.shorten(rows[t]['label'] or '', 20)}".strip() for t in ticks]
+    axes.set_xticks(ticks, map(words.printable, names), rotation=40, ha="right", rotation_mode="anchor")
+    low, high = axes.get_ylim()
+    axes.set_ylim(max(0, min(low, 0.97 * start)), max(high, 1.03 * start))
+    title = labels.describe(rows[-1], [name for name in labels.FACETS if name != "software"])
+    axes.set(xlabel="Runs in order (date, label)", ylabel="Throughput (samples/s)", title=canvas.wrap(title))
+    canvas.plain_ticks(axes.yaxis)
+    axes.grid(axis="y")
+    change = axes.twinx()
+    bottom, top = (100 * (limit / start - 1) for limit in axes.get_ylim())
+    change.set_ylim(bottom, top)
+    change.set_ylabel("Change from the first runs (%)")
+    figure.legend(loc="outside lower left", ncols=5)
+    cells = [
+        [row["created_at"][:16].replace("T", " "), row["label"] or "", words.number(speed), f"{speed / start - 1:+.1%}"]
+        for row, speed in zip(rows[-MOST_LISTED:], speeds[-MOST_LISTED:], strict=True)
+    ]
+    notes = [f"{title}: {words.count(len(rows), 'run')}, the last {few} {latest / start - 1:+.1%} on the first {few}."]
+    if cases > 1:
+        notes.append(f"Left out {words.count(cases - 1, 'case')} with fewer runs. Choose with -m, -b, -s or --device.")
+    return canvas.Chart(figure, ["Date (UTC)", "Label", "Samples/s", "Change"], cells, (2, 3), notes)

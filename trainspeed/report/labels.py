@@ -1,0 +1,77 @@
+"""Name pools briefly: say once what they share, and beside each only what sets it apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from trainspeed.record import OWN_METHOD, Row, minor_version
+from trainspeed.report import words
+
+METHODS = {
+    OWN_METHOD: "steady state",
+    "speed-stats": "Speed stats mean",
+    "scaling-table": "scaling table",
+    "timm-benchmark": "timm's benchmark",
+    "epoch-on-real-data": "epoch on real data",
+}
+FRAMEWORKS = {"torch": "PyTorch", "oneflow": "OneFlow", "jax": "JAX"}
+
+
+def method(row: Row) -> str:
+    return METHODS.get(row["method"]) or str(row["method"]).replace("-", " ")
+
+
+def software(row: Row) -> str:
+    name: str = FRAMEWORKS.get(row["framework"]) or row["framework"]
+    if version := minor_version(row["framework_version"]):
+        return f"{name} {version}"
+    return f"torchvision {minor_version(row['torchvision_version'])}" if row["torchvision_version"] else name
+
+
+def device(row: Row) -> str:
+    return str(row["device"]).removeprefix("NVIDIA ").removeprefix("GeForce ")
+
+
+def model(row: Row) -> str:
+    return f"{row['model']} #{row['model_hash'][:4]}" if row["model_hash"] else str(row["model"])
+
+
+def _devices(row: Row) -> str:
+    nodes = f" on {row['nodes']} nodes" if (row["nodes"] or 1) > 1 else ""
+    return f"{row['world_size']} devices{nodes}" if row["world_size"] > 1 else ""
+
+
+# Every part of the comparison key, in the order that a label gives them. "" is the usual value.
+FACETS: dict[str, Callable[[Row], str]] = {
+    "model": model,
+    "device": device,
+    "size": lambda row: f"size {row['input_size']}" if row["input_size"] else "",
+    "batch": lambda row: f"batch {row['batch_size']}" if row["batch_size"] else "",
+    "mode": lambda row: str(row["mode"]),
+    "recipe": lambda row: "" if row["mode"] == "loader" else words.recipe(row),
+    "classes": lambda row: f"{row['num_classes']} classes" if row["num_classes"] not in (None, 10) else "",
+    "optimizer": lambda row: row["optimizer"] if row["optimizer"] not in (None, "sgd") else "",
+    "clip": lambda row: f"clip {row['clip']:g}" if row["clip"] else "clipped" if row["clipped"] else "",
+    "pipeline": lambda row: f"{row['pipeline']} pipeline" if row["pipeline"] else "",
+    "workers": lambda row: "" if row["workers"] is None else words.count(row["workers"], "worker"),
+    "devices": _devices,
+    "threads": lambda row: (
+        words.count(row["threads"], "thread") if row["device_type"] == "cpu" and row["threads"] else ""
+    ),
+    "software": software,
+    "method": method,
+}
+# What a comparison sets side by side. The other facets make up the case.
+SIDE_BY_SIDE = ("device", "batch", "threads", "software", "method")
+SETTINGS = tuple(name for name in FACETS if name not in ("model", *SIDE_BY_SIDE))
+
+
+def describe(row: Row, facets: Sequence[str]) -> str:
+    return words.printable(", ".join(filter(None, (FACETS[name](row) for name in facets))))
+
+
+def split(rows: Sequence[Row], always: Sequence[str] = (), never: Sequence[str] = ()) -> tuple[str, list[str]]:
+    """A title of what the rows share, and a label for each. `always` goes in the labels even if shared."""
+    facets = [name for name in FACETS if name not in never]
+    varying = [name for name in facets if name in always or len({FACETS[name](row) for row in rows}) > 1]
+    return describe(rows[0], [n for n in facets if n not in varying]), [describe(row, varying) for row in rows]

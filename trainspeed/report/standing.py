@@ -1,0 +1,78 @@
+"""Is my number normal? A new run beside its nearest stored results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trainspeed.record import OWN_METHOD, Run, comparison_key
+from trainspeed.report import labels, words
+from trainspeed.results.neighbours import Neighbours
+from trainspeed.results.pooling import Pool
+
+FAR_OFF = 0.1
+MOST_CARDS = 5
+FLAG_CAUSES = {
+    "busy": "another program was using the card",
+    "throttled": "the card was throttled",
+    "spilled": "memory spilled to the host",
+    "host_bound": "the step is bound by the host, so the CPU decides",
+    "unsteady": "this run was unsteady",
+}
+
+
+def _differences(run: Run, other: Pool) -> str:
+    row = run.row()
+    facets = [
+        name for name in ("batch", "software", "method") if labels.FACETS[name](row) != labels.FACETS[name](other.row)
+    ]
+    return f" ({text})" if (text := labels.describe(other.row, facets)) else ""
+
+
+def _causes(run: Run, others: list[Pool], slower: bool) -> str:
+    key, causes = comparison_key(run.row()), []
+    if slower:
+        causes += [FLAG_CAUSES[flag] for flag in run.flags if flag in FLAG_CAUSES]
+        power = run.details.get("telemetry", {})
+        if (power.get("power_limit_w") or 1e9) < 0.95 * (power.get("default_power_limit_w") or 0):
+            causes.append(f"its power limit is lowered to {power['power_limit_w']:.0f} W")
+    elif all(other.key.method != OWN_METHOD for other in others):
+        causes.append("the others were timed by another method, which may count warm-up")
+    if others[0].key.batch_size != key.batch_size:
+        causes.append("the batch size differs")
+    if all(other.key.version != key.version for other in others):
+        causes.append(f"the others ran {labels.software(others[0].row)}")
+    if not causes and slower:
+        causes.append("other load, cooling, a power limit or a slower CPU; `doctor` checks for these")
+    return "; ".join(causes) or "the earlier runs were disturbed, or ran beside a slower CPU"
+
+
+def _same_card(run: Run, pools: list[Pool], speed: float) -> Iterator[tuple[str, str]]:
+    low, high = min(pool.range[0] for pool in pools), max(pool.range[1] for pool in pools)
+    known = " to ".join(dict.fromkeys(words.number(value) for value in (low, high)))
+    runs = words.count(sum(len(pool.rows) for pool in pools), "run")
+    off = speed / low - 1 if speed < low else max(0.0, speed / high - 1)
+    verdict = "in line" if abs(off) <= FAR_OFF else f"{abs(off):.0%} {'slower' if off < 0 else 'faster'}"
+    notes = {_differences(run, pool) for pool in pools}
+    note = notes.pop() if len(notes) == 1 else " (several versions or methods)"
+    yield "Same device", f"{known} samples/s in {runs}{note}; yours is {verdict}"
+    if abs(off) > FAR_OFF:
+        yield "Likely cause", _causes(run, pools, off < 0)
+
+
+def lines(run: Run, near: Neighbours) -> Iterator[tuple[str, str]]:
+    assert run.throughput
+    speed = run.throughput
+    if near.same_card:
+        yield from _same_card(run, near.same_card, speed)
+    closest = sorted(near.other_cards, key=lambda pool: max(pool.throughput / speed, speed / pool.throughput))
+    for index, other in enumerate(sorted(closest[:MOST_CARDS], key=lambda pool: -pool.throughput)):
+        text = f"yours is {words.number(speed / other.throughput)} x {labels.device(other.row)}"
+        yield "" if index else "Other devices", text + _differences(run, other)
+    if near.stock_recipe:
+        yield "Against stock", f"{speed / near.stock_recipe.throughput:.2f} x the stock run on this device"
+    best = near.best_recipe
+    if best and best.throughput > 1.05 * speed:
+        recipe = labels.describe(best.row, ["recipe", "batch"])
+        yield "Can go faster", f"this device has reached {best.throughput / speed:.2f} x as much with {recipe}"
+    elif comparison_key(run.row()).is_stock():
+        yield "Can go faster", "try --fast, or `tune` to search for the best recipe"

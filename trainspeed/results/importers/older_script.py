@@ -1,0 +1,47 @@
+"""What the results of koolo233/PytorchTrainingSpeedBenchmark have in common, in its table and its logs."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from trainspeed.config import SWITCHES
+from trainspeed.record import Run
+from trainspeed.results.importers.source import Source
+
+# Its PARAMs/MB and FLOPs columns are counts divided by this.
+UNIT = 2**20
+DEFAULT_STEPS = 800
+
+
+def run(source: Source, line: int, device: str | None, cards: int = 1, **figures: Any) -> Run:
+    if several := re.fullmatch(r"([1-9]\d{0,3}) ?[xX×] (.+)", " ".join((device or "").split())):
+        cards, device = int(several[1]), several[2]
+    steps = figures.setdefault("steps", DEFAULT_STEPS)
+    figures.setdefault("method", f"mean-of-{steps}-steps")
+    figures |= dict.fromkeys(SWITCHES, False)
+    return Run(
+        device=source.device(line, device),
+        num_classes=10,
+        precision="stock",
+        optimizer="sgd",
+        lr=0.01,
+        clipped=False,
+        world_size=cards,
+        nodes=1,
+        devices_per_node=cards,
+        warmup_steps=0,
+        # The script takes the batch per device, but its two-card times only make sense for a total.
+        flags=("batch_uncertain",) if cards > 1 else (),
+        **figures,
+    )
+
+
+def version(text: str | None) -> str | None:
+    """torchvision's version. A spreadsheet turns 0.14 into 0,14, and 0.20 into 0.2."""
+    if text is None:
+        return None
+    text = text.lstrip("'v").replace(",", ".")
+    if number := re.fullmatch(r"0?\.([12]|\d\d)0*", text):
+        return f"0.{number[1]:0<2}"
+    return text

@@ -1,0 +1,101 @@
+"""A file as people really save it, as plain text."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from trainspeed.errors import InputError
+from trainspeed.names import UNKNOWN_DEVICE
+from trainspeed.results import reference
+
+MAX_BYTES = 64 * 2**20
+MAX_ROWS = 200_000
+MAX_LINES = 1_000_000
+MAX_NAME = 200
+
+
+class NotResults(InputError):
+    """A file of some other kind. In a folder, that is no error."""
+
+
+class Unfinished(InputError):
+    """The log of a run that never ended."""
+
+
+def read_bytes(path: Path, first: int | None = None) -> bytes:
+    try:
+        if str(path) == "-":
+            data = sys.stdin.buffer.read(MAX_BYTES + 1)
+        else:
+            with open(path, "rb") as file:
+                if first:
+                    return file.read(first)
+                data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES >> 20} MB; split it, or import a database")
+    return data
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = data[:2000:2].count(0), data[1:2000:2].count(0)
+    if max(even, odd) > len(data[:2000]) / 4 > 10 * min(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        # Common Chinese characters are pairs of high bytes. A Western accent stands alone among letters.
+        runs = re.findall(rb"[\x80-\xff]+", data[:1_000_000])
+        return "gb18030" if sum(len(run) for run in runs if len(run) > 1) > 0.8 * sum(map(len, runs)) else "cp1252"
+    return "utf-8"
+
+
+def decode(path: Path, data: bytes) -> str:
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise NotResults(f"{path} is a workbook or an archive; save the sheet as CSV, or unpack it")
+    try:
+        text = data.decode(_encoding(data))
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise NotResults(f"{path} is not text in UTF-8, UTF-16, GBK or Windows-1252")
+    text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
+    if text.count("\n") > MAX_LINES:
+        raise InputError(f"{path} is over the limit of {MAX_LINES:,} lines; split it")
+    return text
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    text: str
+    # --device, for a file that names none.
+    fallback_device: str | None = None
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    def error(self, line: int, cause: str) -> InputError:
+        return InputError(f"{self.path}, line {line}: {cause}")
+
+    def name(self, line: int, what: str, text: str) -> str:
+        name = " ".join(text.split())
+        if not name or len(name) > MAX_NAME:
+            raise self.error(line, f"{what} must have 1 to {MAX_NAME} characters")
+        return name
+
+    def device(self, line: int, named: str | None) -> str:
+        if not named or named.strip().casefold() in ("", UNKNOWN_DEVICE):
+            named = self.fallback_device
+        return reference.device_name(self.name(line, "the device", named)) if named else UNKNOWN_DEVICE

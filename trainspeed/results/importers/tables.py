@@ -1,0 +1,163 @@
+"""The kinds of table that we read: the eight-column table, the scaling table, timm's, and our own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from trainspeed import summary
+from trainspeed.config import PRECISIONS
+from trainspeed.record import Run
+from trainspeed.registry import canonical_model, registered
+from trainspeed.results import reference
+from trainspeed.results.importers import exports, older_script
+from trainspeed.results.importers.grid import Layout, Record, find_tables, fold
+from trainspeed.results.importers.source import Source
+
+
+def _headers(*plain: str, **aliases: str) -> dict[str, str]:
+    spellings = {name: name for name in plain} | {name: name for name in aliases}
+    spellings |= {alias: name for name, others in aliases.items() for alias in others.split()}
+    return {fold(spelling): name for spelling, name in spellings.items()}
+
+
+def _from_throughput(run: Run, throughput: float) -> Run:
+    assert run.batch_size
+    timed = summary.with_rates(replace(run, step_time_s=run.batch_size * run.world_size / throughput))
+    return replace(timed, throughput=throughput)
+
+
+def _eight_columns(record: Record) -> Iterator[Run]:
+    yield summary.with_rates(
+        older_script.run(
+            record.source,
+            record.line,
+            record.text("device"),
+            model=canonical_model(record.name("model")),
+            params=record.scaled("params", older_script.UNIT),
+            macs=record.scaled("flops", older_script.UNIT),
+            input_size=record.count("input_size"),
+            batch_size=record.count("batch_size"),
+            step_time_s=record.positive("time"),
+            torchvision_version=older_script.version(record.text("version")),
+        )
+    )
+
+
+def _scaling(record: Record) -> Iterator[Run]:
+    nodes, per_node = record.count("num_nodes"), record.count("gpu_num_per_node")
+    precision = (record.text("precision") or "").casefold() or None
+    if precision not in (None, *PRECISIONS):
+        raise record.error(f"precision must be one of {', '.join(PRECISIONS)}, not {precision[:40]!r}")
+    speedup = record.real("speedup")
+    run = Run(
+        model=canonical_model(record.name("model")),
+        framework=framework_name(record.text("framework") or "unknown"),
+        framework_version=record.text("framework_version"),
+        device=record.source.device(record.line, record.text("device")),
+        precision=precision,
+        clipped=record.truth("clip"),
+        world_size=nodes * per_node,
+        nodes=nodes,
+        devices_per_node=per_node,
+        batch_size=record.count("batch_size_per_device"),
+        method="scaling-table",
+        details={"speedup": speedup} if speedup else {},
+    )
+    yield _from_throughput(run, record.positive("throughput"))
+
+
+def framework_name(text: str) -> str:
+    return text.casefold().replace("pytorch", "torch")
+
+
+def _timm_settings(source: Source) -> dict[str, Any]:
+    """What a name such as benchmark-infer-amp-nchw-pt240-cu124-rtx4090-dynamo.csv says."""
+    stem = re.sub(r"( \(\d+\)| - copy| copy)$", "", source.path.stem.casefold())
+    words = re.split(r"[-_]", stem)
+    precision = next((p for p in ("bf16", "fp16", "fp32", "tf32") if p in words), "fp16" if "amp" in words else None)
+    version = re.search(r"-pt(?:1(\d\d)|2(\d{1,2})(\d))(?!\d)", stem)
+    card = re.search(r"-(?:cu|rocm)\d+-(.+?)(?:-dynamo|-compile)?$", stem)
+    device = card[1] if card else next((word for word in words if reference.peaks(word)), None)
+    return {
+        "precision": precision,
+        "channels_last": True if "nhwc" in words else False if "nchw" in words else None,
+        "compile": True if {"dynamo", "compile"} & set(words) else False if version else None,
+        "framework_version": version and (f"1.{version[1]}" if version[1] else f"2.{version[2]}.{version[3]}"),
+        # A card that we do not know is only a guess from the name, so --device comes first.
+        "device": source.device(1, device if device and reference.peaks(device) else source.fallback_device or device),
+    }
+
+
+def _timm(record: Record) -> Iterator[Run]:
+    name = canonical_model(record.name("model"))
+    for mode in ("train", "infer"):
+        if record.text(f"{mode}_samples_per_sec") is None:  # timm leaves a failed model's cells empty.
+            continue
+        if not record.text(f"{mode}_step_time"):
+            raise record.error(f"{mode}_step_time is empty")
+        run = Run(
+            model=name if name in registered() else f"timm:{name}",
+            mode=mode,
+            batch_size=record.count(f"{mode}_batch_size"),
+            input_size=record.count(f"{mode}_img_size"),
+            params=record.scaled("param_count", 1e6),
+            macs=record.scaled("infer_gmacs", 1e9) if mode == "infer" else None,
+            method="timm-benchmark",
+            # timm's own step time leaves out zero-grad, so ours comes from its throughput.
+            details={"reported_step_ms": record.positive(f"{mode}_step_time")},
+            **_timm_settings(record.source),
+        )
+        yield _from_throughput(run, record.positive(f"{mode}_samples_per_sec"))
+
+
+_TIMM_COLUMNS = [
+    frozenset({"model", *(f"{mode}_{name}" for name in ("samples_per_sec", "step_time", "batch_size", "img_size"))})
+    for mode in ("train", "infer")
+]
+LAYOUTS = [
+    exports.LAYOUT,
+    Layout(
+        "the eight-column result table",
+        _headers(
+            "model",
+            "input_size",
+            "version",
+            device="gpu",
+            params="params/mb",
+            flops="flops/mb",
+            batch_size="batch",
+            time="time_each_step/s time_each_step",
+        ),
+        [frozenset({"model", "input_size", "batch_size", "time"})],
+        ["params", "flops", "time"],
+        _eight_columns,
+    ),
+    Layout(
+        "the scaling table",
+        _headers(
+            *("model", "framework", "framework_version", "device", "precision", "clip", "throughput", "speedup"),
+            num_nodes="nodes",
+            gpu_num_per_node="devices_per_node",
+            batch_size_per_device="",
+        ),
+        [frozenset({"model", "num_nodes", "gpu_num_per_node", "batch_size_per_device", "throughput"})],
+        ["throughput", "speedup"],
+        _scaling,
+    ),
+    Layout(
+        "timm's benchmark table",
+        _headers(*frozenset().union(*_TIMM_COLUMNS), "param_count", "infer_gmacs"),
+        _TIMM_COLUMNS,
+        ["param_count", "train_samples_per_sec", "infer_samples_per_sec", "train_step_time", "infer_step_time"],
+        _timm,
+    ),
+]
+
+
+def read(source: Source) -> list[Run]:
+    return [
+        run for layout, records in find_tables(source, LAYOUTS) for record in records for run in layout.convert(record)
+    ]

@@ -1,0 +1,145 @@
+"""Import files into a store: importing twice adds nothing, and real repeats stay separate."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from trainspeed.errors import InputError
+from trainspeed.names import UNKNOWN_DEVICE, device_key
+from trainspeed.record import OWN_METHOD, Row, Run
+from trainspeed.results import importers, physics, reference
+from trainspeed.results.importers.source import NotResults, Unfinished
+from trainspeed.results.store import Store
+
+MAX_FILES = 200_000
+# Other tools' figures have no id. Two are the same figure when these match.
+FIGURE = (
+    *("method", "model", "mode", "framework", "batch_size", "input_size", "precision", "channels_last", "compile"),
+    *("clipped", "world_size", "nodes", "workers", "pipeline", "pair_id", "step_time_s"),
+)
+# These must match too, unless one side lacks them: a table row has no date, but its log has.
+IF_KNOWN = ("created_at", "torchvision_version", "framework_version")
+KNOWN_COLUMNS = ("id", "device", *FIGURE, *IF_KNOWN)
+
+
+@dataclass
+class FileReport:
+    path: Path
+    added: list[Run] = field(default_factory=list)
+    known: int = 0
+    skipped: str | None = None
+    error: str | None = None
+
+
+def _figure(row: Row) -> tuple[Any, ...]:
+    # Nine digits survive a spreadsheet.
+    return (device_key(row["device"]), *(f"{v:.9g}" if isinstance(v := row[c], float) else v for c in FIGURE))
+
+
+class Ledger:
+    """What a store already holds."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self.ids: set[str] = set()
+        self._figures: dict[tuple[Any, ...], dict[tuple[Any, ...], int]] = {}
+        for row in rows:
+            self._note(row)
+
+    def _note(self, row: Row) -> None:
+        self.ids.add(row["id"])
+        if row["method"] != OWN_METHOD:
+            alike = self._figures.setdefault(_figure(row), {})
+            marks = tuple(row[name] for name in IF_KNOWN)
+            alike[marks] = alike.get(marks, 0) + 1
+
+    def _match(self, row: Row, used: dict[Any, int]) -> bool:
+        """Whether a stored figure is this one. Each stored figure answers for one row of a file."""
+        figure, marks = _figure(row), tuple(row[name] for name in IF_KNOWN)
+        alike = self._figures.get(figure, {})
+        for other in sorted(alike, key=lambda other: other != marks):
+            fits = all(a is None or b is None or a == b for a, b in zip(marks, other, strict=True))
+            if fits and used.get((figure, other), 0) < alike[other]:
+                if marks[0] and not other[0]:  # The stored row is this log's, and so not another log's.
+                    alike[other] -= 1
+                    alike[marks] = alike.get(marks, 0) + 1
+                    other = marks
+                used[figure, other] = used.get((figure, other), 0) + 1
+                return True
+        return False
+
+    def admit(self, runs: Sequence[Run], **marks: Any) -> list[Run]:
+        """The runs of one file that are new, checked and with ids. `marks` are set on each."""
+        new: list[Run] = []
+        used: dict[Any, int] = {}
+        repeats: dict[str, int] = {}
+        for run in runs:
+            if run.id:
+                if (checked := physics.flagged(run)) != run:
+                    run = checked.sealed() if run.samples else checked
+                members = run.details.get("run_ids")
+                if run.id in self.ids or (isinstance(members, list) and self.ids.issuperset(map(str, members))):
+                    continue
+                run = replace(run, **marks)
+            elif self._match(run.row(), used):
+                continue
+            else:
+                device_type = "cuda" if reference.peaks(run.device) else None
+                run = first = physics.checked(replace(run, device_type=device_type, **marks)).sealed()
+                while run.id in self.ids:
+                    repeats[first.id] = repeats.get(first.id, 1) + 1
+                    run = replace(first, details={**first.details, "repeat": repeats[first.id]}).sealed()
+            self.ids.add(run.id)
+            new.append(run)
+        for run in new:
+            self._note(run.row())
+        return new
+
+
+def _files(paths: Sequence[Path], store: Store) -> Iterator[tuple[Path, bool]]:
+    """Each file, and whether the user named it."""
+    for path in paths:
+        if not os.path.isdir(path):
+            yield path, True
+            continue
+        found = []
+        for place, folders, names in os.walk(path):
+            folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+            found += [Path(place, name) for name in names if not name.startswith(".")]
+            if len(found) > MAX_FILES:
+                raise InputError(f"{path} is over the limit of {MAX_FILES:,} files; import its folders singly.")
+        if not found:
+            raise InputError(f"{path} holds no files.")
+        yield from ((file, False) for file in sorted(found) if file.is_file() and file != store.path)
+
+
+def import_files(paths: Sequence[Path], store: Store, device: str | None = None) -> list[FileReport]:
+    """A file with any error adds nothing; the others go in."""
+    files = list(_files(paths, store))
+    with store.importing() as db:
+        ledger = Ledger(db.rows(columns=KNOWN_COLUMNS))
+        reports = [_read(path, named, device, ledger) for path, named in files]
+        # A run file completes the copy of its row that an export brought in.
+        whole = {run.id: run for _, runs in reports for run in runs if run.samples}
+        bare = [run for run in db.runs({"id": list(whole), "source": ["imported"]}) if not run.samples]
+        added = [run for report, _ in reports for run in report.added]
+        completed = [replace(whole[run.id], source="imported") for run in [*bare, *added] if run.id in whole]
+        store.put(db, list({run.id: run for run in [*added, *completed]}.values()))
+    return [report for report, _ in reports]
+
+
+def _read(path: Path, named: bool, device: str | None, ledger: Ledger) -> tuple[FileReport, list[Run]]:
+    try:
+        runs = importers.read_runs(path, device)
+    except InputError as error:
+        harmless = isinstance(error, Unfinished) or (isinstance(error, NotResults) and not named)
+        return FileReport(path, skipped=str(error)) if harmless else FileReport(path, error=str(error)), []
+    added = ledger.admit(runs, source="imported")
+    return FileReport(path, added, known=len(runs) - len(added)), runs
+
+
+def lacks_device(report: FileReport) -> bool:
+    return any(run.device == UNKNOWN_DEVICE for run in report.added)

@@ -1,0 +1,53 @@
+"""The stored results that are nearest to a new run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from trainspeed.record import Key, Run, comparison_key
+from trainspeed.results.pooling import POOL_COLUMNS, Pool, pool
+from trainspeed.results.store import Store
+
+
+@dataclass
+class Neighbours:
+    # The same case on the same card, by any version or method.
+    same_card: list[Pool] = field(default_factory=list)
+    # For each other card, the same case at the nearest batch size; fastest first.
+    other_cards: list[Pool] = field(default_factory=list)
+    # The fastest other recipe for this model on the same card, and the stock one.
+    best_recipe: Pool | None = None
+    stock_recipe: Pool | None = None
+
+
+def nearest(pools: Sequence[Pool], key: Key) -> Pool:
+    """The pool whose batch size, then method, then version is closest to the key's."""
+
+    def distance(other: Pool) -> tuple[float, bool, bool, int]:
+        batches = abs(math.log((other.key.batch_size or 1) / (key.batch_size or 1)))
+        return batches, other.key.method != key.method, other.key.version != key.version, -len(other.rows)
+
+    return min(pools, key=distance)
+
+
+def find(run: Run, store: Store) -> Neighbours:
+    key, found = comparison_key(run.row()), Neighbours()
+    workload = {"model_hash": [run.model_hash]} if run.model_hash else {"model": [run.model]}
+    rows = store.rows({**workload, "mode": [run.mode], "input_size": [run.input_size]}, POOL_COLUMNS)
+    pools = pool(row for row in rows if row["id"] != run.id)
+    by_card: dict[str, list[Pool]] = {}
+    for other in pools:
+        if other.key.case() == key.case() and other.key.framework == key.framework:
+            by_card.setdefault(other.key.device, []).append(other)
+    own = [other for other in by_card.pop(key.device, []) if other.key.threads == key.threads]
+    found.same_card = [other for other in own if other.key.batch_size == nearest(own, key).key.batch_size]
+    found.other_cards = sorted((nearest(each, key) for each in by_card.values()), key=lambda p: -p.throughput)
+
+    recipes = [p for p in pools if p.key.task() == key.task() and p.key.device == key.device]
+    recipes = [other for other in recipes if other.key.case() != key.case()]
+    found.best_recipe = max(recipes, key=lambda other: other.throughput, default=None)
+    stock = [other for other in recipes if other.key.is_stock() and other.key.batch_size == key.batch_size]
+    found.stock_recipe = nearest(stock, key) if stock else None
+    return found

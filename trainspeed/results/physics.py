@@ -1,0 +1,56 @@
+"""Hold a run against its card's peaks."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from trainspeed.record import OWN_METHOD, Run
+from trainspeed.results import reference
+from trainspeed.summary import FLOPS_PER_MAC
+
+# Winograd convolutions do up to 2.25 times less arithmetic than the count, so a run may beat the peak a little.
+ARITHMETIC_SAVING = 2.25
+# A step reads every weight at least once, and a training step writes it back in fp32.
+BYTES_PER_PARAMETER = {"train": 8, "forward": 2, "infer": 2}
+LARGEST_CACHE_BYTES = 256 * 2**20
+# Their steps touch only a few rows of their tables.
+SPARSE_MODELS = ("WideDeep",)
+
+
+def _share(run: Run, peaks: reference.Peaks, precision: str | None) -> float | None:
+    macs = run.macs
+    if macs is None and (counts := reference.counts_by_size(run.model, 10).get(run.input_size or 0)):
+        macs = counts.macs
+    if not macs or not run.throughput or run.mode not in FLOPS_PER_MAC:
+        return None
+    tflops = FLOPS_PER_MAC[run.mode] * macs * run.throughput / run.world_size / 1e12
+    return tflops / peaks.tflops[peaks.unit_for(precision)]
+
+
+def impossibility(run: Run) -> str | None:
+    """Why the card cannot have been this fast. An unknown card is never doubted."""
+    peaks = reference.peaks(run.device)
+    if not peaks or not run.step_time_s:
+        return None
+    # Other tools say "fp32" whether or not TF32 was on.
+    precision = "stock" if run.precision == "fp32" and run.method != OWN_METHOD else run.precision
+    if (share := _share(run, peaks, precision) or 0) > ARITHMETIC_SAVING:
+        return f"it implies {share:.1f} times the card's peak arithmetic rate"
+    if not run.model_hash and run.model not in SPARSE_MODELS:
+        moved = (run.params or 0) * BYTES_PER_PARAMETER.get(run.mode, 0) - 2 * LARGEST_CACHE_BYTES
+        if (share := moved / run.step_time_s / (peaks.bandwidth_gb_s * 1e9)) > 1.5:
+            return f"its weights alone would need {share:.1f} times the card's memory bandwidth"
+    return None
+
+
+def flagged(run: Run) -> Run:
+    if impossibility(run):
+        return replace(run, flags=tuple(sorted({*run.flags, "implausible"})))
+    return run
+
+
+def checked(run: Run) -> Run:
+    """The run with its share of the peak, and flagged `implausible` if it is. It still needs sealing."""
+    peaks = reference.peaks(run.device)
+    share = _share(run, peaks, run.precision) if peaks and run.precision and run.macs else None
+    return flagged(replace(run, peak_share=share))

@@ -1,0 +1,77 @@
+"""Two tables that checks need without loading a framework: device peaks, and the registry's counts.
+
+docs/results.md gives the sources of peaks.csv. `scripts/refresh.py counts` writes counts.csv.
+"""
+
+from __future__ import annotations
+
+import csv
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from trainspeed.names import canonical_device, device_key
+
+COUNTS_FILE = Path(__file__).with_name("counts.csv")
+
+
+def _read(path: Path) -> list[dict[str, str]]:
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+class Peaks(NamedTuple):
+    name: str
+    # Dense TFLOP/s. A precision without faster units than fp32's is left out.
+    tflops: dict[str, float]
+    bandwidth_gb_s: float
+
+    def unit_for(self, precision: str | None) -> str:
+        """The fastest arithmetic that a run at this precision may use."""
+        if precision is None:
+            return max(self.tflops, key=self.tflops.__getitem__)
+        unit = "tf32" if precision == "stock" else precision
+        return unit if unit in self.tflops else "fp32"
+
+
+@cache
+def _peaks() -> dict[str, Peaks]:
+    table = {}
+    for row in _read(Path(__file__).with_name("peaks.csv")):
+        tflops = {unit: float(row[unit]) for unit in ("fp32", "tf32", "fp16", "bf16") if row[unit]}
+        for name in filter(None, (row["device"], row["also_known_as"])):
+            table[device_key(name)] = Peaks(name, tflops, float(row["bandwidth_gb_s"]))
+    return table
+
+
+def peaks(device: str) -> Peaks | None:
+    return _peaks().get(device_key(device))
+
+
+def device_name(text: str) -> str:
+    """The driver's own name for a known card, however it was typed: `rtx4090`, `RTX 4090`."""
+    known = peaks(text)
+    return known.name if known else canonical_device(text)
+
+
+class Counts(NamedTuple):
+    params: int
+    macs: int
+
+
+@cache
+def _counts() -> dict[str, dict[int, list[int]]]:
+    table: dict[str, dict[int, list[int]]] = {}
+    for row in _read(COUNTS_FILE):
+        model, size, *numbers = row.values()
+        table.setdefault(model, {})[int(size)] = list(map(int, numbers))
+    return table
+
+
+def counts_by_size(model: str, num_classes: int) -> dict[int, Counts]:
+    """For the few sizes in the table; nothing for a model outside the registry."""
+    more = num_classes - 10
+    return {
+        size: Counts(params + more * params_per_class, macs + more * macs_per_class)
+        for size, (params, macs, params_per_class, macs_per_class) in _counts().get(model, {}).items()
+    }
