@@ -1,16 +1,18 @@
 import contextlib
 import functools
 import json
+import shutil
 import subprocess
 import sys
 import textwrap
 from types import SimpleNamespace
 
 import pytest
-from helpers import TINY
+from helpers import ROOT, TINY
 
 from trainspeed.cli.main import main
 from trainspeed.jobs import workers
+from trainspeed.results import database, runfile
 
 
 @functools.cache
@@ -88,3 +90,17 @@ def quick(cli, model_file):
         return cli("-m", model_file(forward, extra), *common, *arguments)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def published_db(tmp_path_factory):
+    path = tmp_path_factory.mktemp("published") / "published.db"
+    with database.connect(path) as link, link.writing():
+        link.put(map(runfile.read, sorted((ROOT / "results" / "published").rglob("*.json"))))
+    return path
+
+
+@pytest.fixture
+def shipped(published_db, tmp_path):
+    """A database of the published results alone: the checkout's own also has its owner's runs."""
+    return shutil.copy(published_db, tmp_path / "shipped.db")

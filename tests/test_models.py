@@ -7,6 +7,7 @@ from helpers import ROOT
 
 from trainspeed import Config, InputError, registry
 from trainspeed.jobs.measurement import inspect
+from trainspeed.results import reference
 
 # Parameters / 2^20 with 10 classes, as published by koolo233/PytorchTrainingSpeedBenchmark (MIT).
 PUBLISHED_TEXT = """
@@ -35,6 +36,7 @@ def counter(launcher):
 def test_every_model_passes_a_sample_and_has_its_published_size(name, counter):
     counts = counter(name)
     assert counts["macs"] > 0 and counts["macs_thop"] > 0
+    assert reference.counts_by_size(name, 10)[counts["input_size"]] == (counts["params"], counts["macs"])
     if name in PUBLISHED:
         assert f"{counts['params'] / 2**20:.4f}" == PUBLISHED[name]
 

@@ -1,0 +1,229 @@
+import csv
+import io
+import json
+import os
+import random
+import re
+import shutil
+
+import pytest
+from helpers import ROOT, make_run
+
+from trainspeed import InputError, load_runs
+from trainspeed.results import importers, runfile
+from trainspeed.results.importers import grid, source
+from trainspeed.results.store import Store
+
+DATA = ROOT / "tests" / "data"
+TABLE = (DATA / "table.md").read_text()
+CELLS = [[cell.strip() for cell in line.strip("|").split("|")] for line in TABLE.splitlines() if "---" not in line]
+(LOG,) = DATA.glob("VIT*.txt")
+(TIMM,) = DATA.glob("benchmark-*.csv")
+
+
+def joined(separator, cells=CELLS):
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator, lineterminator="\n").writerows(cells)
+    return out.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def from_content(content, name="file.txt", device=None):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return importers.read_runs(tmp_path / name, device)
+
+    return from_content
+
+
+def test_the_eight_column_table_in_true_units(cli):
+    first, second, third, pair = cli("import", DATA / "table.md", "--json").rows
+    assert (first["model"], first["device"]) == ("ResNet50", "NVIDIA GeForce GTX 1080 Ti")
+    assert (first["step_time_s"], first["throughput"]) == (0.3201, 64 / 0.3201)
+    assert (first["params"], first["macs"]) == (round(22.4385 * 2**20), round(3950.9077 * 2**20))
+    assert (first["torchvision_version"], first["method"], first["source"]) == ("0.20", "mean-of-800-steps", "imported")
+    assert first["created_at"] is first["ci_low_s"] is first["framework_version"] is None
+    assert second["id"] != third["id"]
+    assert (pair["device"], pair["world_size"], pair["flags"]) == ("Tesla P40", 2, ["batch_uncertain"])
+
+
+SAVED_AS = {
+    "csv": joined(","),
+    "tsv": joined("\t"),
+    "spaces": "My times, in 2 parts:\n" + "\n".join(map(" ".join, CELLS)) + "\nI ran 3 of them twice.",
+    "readme": f"# The model zoo\n\nSome | prose.\n\n{TABLE}\nMore prose.\n\n| a | b |\n|---|---|\n| 1 | 2 |\n",
+    "next table": f"{TABLE}\n| card | price |\n|---|---|\n| P40 | 200 |\n",
+    "bold": TABLE.replace("|VIT_b_16|", "|**VIT\\_b\\_16**|"),
+    "bom and crlf": b"\xef\xbb\xbf" + joined(",").replace("\n", "\r\n").encode(),
+    "utf-16": joined("\t").encode("utf-16"),
+    "utf-16 without a mark": joined("\t").encode("utf-16-le"),
+    "gbk": ("训练速度测试\n" + joined(",")).encode("gbk"),
+    "windows-1252": ("Résultats\n" + joined(",")).encode("cp1252"),
+    "decimal commas": re.sub(r"(\d)\.(\d)", r"\1,\2", joined(";")),
+    "german thousands": re.sub(r"(\d)\.(\d)", r"\1,\2", joined(";"))
+    .replace("16767", "16.767")
+    .replace("1024", "1.024"),
+    "thousands": joined(",").replace("16767.4827", '"16,767.4827"').replace("1024", '"1,024"'),
+    "spreadsheet numbers": joined(",").replace("0.20", "0.2").replace("1.2500", "1.25").replace(",64,", ",64.0,"),
+    "lower case": joined(",", [[cell.lower() for cell in CELLS[0]], *CELLS[1:]]),
+    "other order": joined(",", [row[::-1] for row in CELLS]),
+    "titles and gaps": "Results,,,\n\n" + joined(",").replace("\n", "\n,,,,,,,\n\n"),
+    "repeated header": joined(",", [*CELLS[:2], CELLS[0], *CELLS[2:]]),
+}
+
+
+@pytest.mark.parametrize("style", SAVED_AS)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, style):
+    assert read(SAVED_AS[style]) == read(TABLE)
+
+
+def test_names_survive_their_encoding(read):
+    for encoding, name in (("gbk", "摩尔线程 S80"), ("cp1252", "Carte spéciale")):
+        assert read(joined(",").replace("Tesla P40", name).encode(encoding))[1].device == name
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TABLE.replace("0.2222", "fast"), "line 6: time must be a number, not 'fast'"),
+        (TABLE.replace("0.2222", "0"), "line 6: time must be above 0"),
+        (TABLE.replace("0.2222", "1e999"), "line 6: time must be a number below"),
+        (TABLE.replace("|1024|", "|10.5|"), "line 6: batch_size must be a whole number"),
+        (TABLE.replace("|1024|", "|"), "line 6: the row has 7 cells, but the header has 8"),
+        (TABLE.replace("VERSION", "Model"), "line 1: the column model appears twice"),
+        (TABLE.replace("BATCH_SIZE", "N"), "line 1: .* no column for batch_size"),
+        ("model;input size;batch size;time\nResNet50;224;64;1,234", "line 2: time '1,234' could have a decimal comma"),
+        (joined(",").replace("0.2222", "0,2222"), "line 5: the row has 9 cells"),
+        (joined(",").replace("ResNet18", '"ResNet18'), "line 5: a quotation mark"),
+        ((DATA / "speed-stats.txt").read_text("utf-8").replace("12004", "22004"), "line 4: 120.0ms is not the total"),
+        ((DATA / "speed-stats.txt").read_text("utf-8").replace("ddp", "amp"), "line 12: the setting 'amp'"),
+        ((DATA / "speed-stats.txt").read_text("utf-8").replace("120.0ms (", "120,0ms ("), "line 4: expected a timing"),
+        (json.dumps(make_run().document() | {"step_time_s": 9}), "changed after it was written"),
+        (f"[{json.dumps(make_run().row())},\n", "cut short"),
+        ("", "is empty"),
+        (b"PK\3\4", "save the sheet as CSV"),
+    ],
+    ids=lambda value: str(value)[-25:],
+)
+def test_what_is_ambiguous_names_file_line_and_cause(read, content, message):
+    with pytest.raises(InputError, match=f"file.txt.*{message}"):
+        read(content)
+
+
+def test_damaged_files_never_crash_the_importer(read):
+    rng = random.Random(3)
+    originals = [(path.name, path.read_bytes()) for path in sorted(DATA.iterdir())]
+    originals.append(("run.json", runfile.dumps(make_run()).encode()))
+    outcomes = set()
+    for _ in range(1500):
+        name, content = rng.choice(originals)
+        at = rng.randrange(len(content))
+        junk = rng.choice([b"", b"0", b"-", b",", b"|", b'"', b"\n", b"\xff", b"9" * 400, b"e999", b" ", b"["])
+        try:
+            for run in read(content[:at] + junk + content[at + rng.randrange(4) :], name):
+                runfile.from_document(json.loads(runfile.dumps(run.sealed())))
+            outcomes.add("read")
+        except InputError as error:
+            assert name in str(error)
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}
+
+
+def test_size_limits(cli, read, tmp_path, monkeypatch):
+    (tmp_path / "big.csv").touch()
+    os.truncate(tmp_path / "big.csv", source.MAX_BYTES + 1)
+    assert "over the limit of 64 MB" in cli("import", "big.csv").error
+    monkeypatch.setattr(grid, "MAX_ROWS", 3)
+    with pytest.raises(InputError, match="limit of 3 rows"):
+        read(TABLE)
+
+
+def test_a_bad_file_adds_nothing_and_the_others_go_in(cli, tmp_path):
+    (tmp_path / "bad.md").write_text(TABLE.replace("0.2222", "?"))
+    assert cli("import", "bad.md", DATA / "scaling.csv").status == 2
+    assert {run.model for run in load_runs()} == {"BERT_base"}
+
+
+def test_importing_again_adds_only_new_repeats(cli, tmp_path):
+    assert len(cli("import", DATA, "--json").rows) == 16
+    (tmp_path / "again.csv").write_text(joined(",", [CELLS[0], *CELLS[:0:-1], CELLS[2]]))
+    assert [row["model"] for row in cli("import", DATA, "again.csv", "--json").rows] == ["VIT_b_16"]
+    assert cli("import", "again.csv", "--json").rows == []
+
+
+def test_a_log(read):
+    (run,) = importers.read_runs(LOG)
+    assert (run.model, run.input_size, run.batch_size, run.step_time_s) == ("VIT_b_16", 32, 64, 0.7)
+    assert (run.created_at, run.method) == ("2023-11-14T22:13:20.250000Z", "mean-of-3-steps")
+    assert run.macs < 1e9  # the registry's at 32 px, not the log's at 224
+    epochs = LOG.read_text().replace("Step:", "Epoch [1/1], Step:")
+    assert read(epochs, "ResNet50_CIFAR10_Tesla P40_64.txt")[0].method == "epoch-on-real-data"
+    with pytest.raises(InputError, match="MODEL_SIZE_DEVICE_BATCH"):
+        read(LOG.read_text())
+
+
+def test_a_folder_of_logs(cli, tmp_path):
+    (folder := tmp_path / "logs").mkdir()
+    text = LOG.read_text().replace("/3]", "/800]")
+    (folder / "VIT_b_16_32_Tesla P40_64_aaaaaaaa.txt").write_text(text)
+    (folder / "VIT_b_16_32_Tesla P40_64_bbbbbbbb.txt").write_text(text.replace("1700000000", "1700009999"))
+    (folder / "VIT_b_16_32_Tesla P40_64_cccccccc.txt").write_text(text[:70])
+    (folder / "notes.txt").write_text("nothing here")
+    (tmp_path / "row.md").write_text(TABLE.splitlines()[0] + "\n|VIT_b_16|Tesla P40|81.8|32|1|64|0.7000|0.14|")
+    cli("import", "row.md")
+    result = cli("import", folder)
+    assert result.status == 0 and "cccccccc.txt is unfinished: it stops at step 1 of 800" in result.out
+    # One log is the table's row; the other is a real repeat.
+    assert len(load_runs()) == 2 and cli("import", folder, "row.md", "--json").rows == []
+
+
+def test_speed_stats(read):
+    ours, theirs, loader, _, forward, _ = importers.read_runs(DATA / "speed-stats.txt")
+    assert (ours.framework, ours.step_time_s, ours.num_classes, ours.side) == ("oneflow", 0.12004, 1000, "candidate")
+    assert (theirs.framework, theirs.pair_id, theirs.device) == ("torch", ours.pair_id, "NVIDIA GeForce GTX 1080")
+    assert (loader.mode, loader.workers, loader.step_time_s, loader.throughput) == ("loader", 4, 0.2, None)
+    assert (forward.model, forward.mode, forward.world_size, forward.throughput) == ("ResNeSt50", "forward", 2, 400)
+    nameless = (DATA / "speed-stats.txt").read_text("utf-8").split("\n", 2)[2]
+    assert read(nameless)[0].device == "unknown" and read(nameless, device="t4")[0].device == "Tesla T4"
+
+
+def test_timm(read):
+    run, other = importers.read_runs(TIMM)
+    assert (run.model, run.device, other.model) == ("ResNet50", "NVIDIA GeForce RTX 4090", "timm:made_up_net")
+    assert (run.throughput, run.step_time_s, run.params) == (2048, 0.125, 25_560_000)
+    assert (run.precision, run.channels_last, run.compile, run.framework_version) == ("fp16", True, True, "2.4.0")
+    bare = read(TIMM.read_text(), "results.csv")[0]
+    assert (bare.device, bare.precision, bare.compile) == ("unknown", None, None)
+    assert read(TIMM.read_text(), "results.csv", "My Card")[0].device == "My Card"
+
+
+def test_the_scaling_table():
+    _, run, unclipped = importers.read_runs(DATA / "scaling.csv")
+    assert (run.world_size, run.nodes, run.throughput, run.clip, run.input_size) == (16, 2, 1403.5, None, None)
+    assert (run.clipped, unclipped.clipped) == (True, False)
+
+
+@pytest.mark.parametrize("kind", ["csv", "json"])
+def test_our_exports_read_back(cli, tmp_path, kind):
+    labels = ["=1+1", "'=x", ' a, "b"; c|d ', "N/A", "007", "模型"]
+    runs = [make_run(label=label, flags=("busy", "throttled")) for label in labels]
+    for run in [*runs, make_run(0.5, batch_size=8)]:
+        Store().save(run)
+    cli("plot", "--table", kind, "--raw", "--out", f"raw.{kind}")
+    cli("plot", "--table", kind, "--out", f"pooled.{kind}")
+    assert cli("import", f"raw.{kind}", f"pooled.{kind}", "--json").rows == []
+    copies = cli("import", f"raw.{kind}", "--db", "copy.db", "--json").rows
+    assert copies[:6] == [run.row() | {"source": "imported"} for run in runs]
+    pooled = cli("import", f"pooled.{kind}", f"pooled.{kind}", "--db", "pooled.db", "--json").rows
+    assert [row["method"] for row in pooled] == ["steady-median, pooled", "steady-median"]
+
+    cli("import", tmp_path / "test.db.runs", "--db", "copy.db")
+    assert [run.samples for run in load_runs("copy.db")] == [run.samples for run in load_runs()]
+
+
+def test_another_database_comes_over_whole_and_is_left_untouched(cli, tmp_path):
+    Store("other.db").save(run := make_run())
+    shutil.copy("other.db", "before")
+    assert len(cli("import", "other.db", "other.db", "--json").rows) == 1
+    assert load_runs()[0].samples == run.samples
+    assert (tmp_path / "other.db").read_bytes() == (tmp_path / "before").read_bytes()
