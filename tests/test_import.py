@@ -68,6 +68,9 @@ SAVED_AS = {
     "lower case": joined(",", [[cell.lower() for cell in CELLS[0]], *CELLS[1:]]),
     "other order": joined(",", [row[::-1] for row in CELLS]),
     "titles and gaps": "Results,,,\n\n" + joined(",").replace("\n", "\n,,,,,,,\n\n"),
+    "a total": joined(",") + "Total,,196.7,704,37521.4,1120,3.0423,0.62\n",
+    "units": TABLE.replace("0.3201", "0.3201 s").replace("1.2500", "1250ms"),
+    "colours": TABLE.replace("Tesla P40", "\x1b[32mTesla P40\x1b[0m"),
     "repeated header": joined(",", [*CELLS[:2], CELLS[0], *CELLS[2:]]),
 }
 
@@ -100,6 +103,9 @@ def test_names_survive_their_encoding(read):
         ((DATA / "speed-stats.txt").read_text("utf-8").replace("120.0ms (", "120,0ms ("), "line 4: expected a timing"),
         (json.dumps(make_run().document() | {"step_time_s": 9}), "changed after it was written"),
         (f"[{json.dumps(make_run().row())},\n", "cut short"),
+        (json.dumps(make_run(created_at="03/04/2026").row()), "line 1: created_at must be written like"),
+        (TIMM.read_text().replace("2048.00", "n/a"), "line 2: train_samples_per_sec must be above 0"),
+        (TABLE.splitlines()[0], "but no rows"),
         ("", "is empty"),
         (b"PK\3\4", "save the sheet as CSV"),
     ],

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from trainspeed.config import SWITCHES
@@ -16,6 +17,11 @@ STATUSES = ("ok", "oom", "failed", "invalid")
 OWN_METHOD = "steady-median"
 
 Row = Mapping[str, Any]
+
+
+def timestamp(moment: datetime) -> str:
+    """The one form of `created_at`, in which text order is time order."""
+    return moment.astimezone(timezone.utc).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 class Sample(NamedTuple):

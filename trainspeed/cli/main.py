@@ -72,7 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # A console that lacks "±" must not cost a result.
+            # A console that lacks "±" must not cost a result, and a piped table must keep every name.
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
     try:
         command, rest = _split(arguments)
         args = build_parser(command).parse_args(rest)

@@ -16,7 +16,7 @@ from trainspeed.jobs import telemetry
 from trainspeed.jobs.session import Session
 from trainspeed.jobs.workers import WorkerFault
 from trainspeed.names import UNKNOWN_DEVICE, canonical_device
-from trainspeed.record import COLUMNS, Run
+from trainspeed.record import COLUMNS, Run, timestamp
 from trainspeed.registry import ModelRef
 from trainspeed.results import physics
 
@@ -43,7 +43,7 @@ def assemble(
     for session in sessions[:1]:
         known |= session.facts
     known |= {
-        "created_at": datetime.now(timezone.utc).isoformat(timespec="microseconds").replace("+00:00", "Z"),
+        "created_at": timestamp(datetime.now(timezone.utc)),
         "model": model.name,
         "model_hash": model.content_hash,
         "device": canonical_device(facts.get("device", UNKNOWN_DEVICE)),

@@ -6,11 +6,12 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from trainspeed.errors import InputError, StoreError
-from trainspeed.record import COLUMNS, Run
+from trainspeed.record import COLUMNS, Run, timestamp
 from trainspeed.results import database, runfile
 from trainspeed.results.importers.grid import Layout, Record, fold
 from trainspeed.results.importers.source import MAX_ROWS, NotResults, Source
@@ -22,14 +23,29 @@ DERIVED = ("runs", "run_ids", "throughput_min", "throughput_max", "speedup", "ef
 PLACEHOLDER_ID = "r" + "0" * 15
 
 
+def _in_utc(text: str) -> str:
+    try:
+        moment = datetime.fromisoformat(re.sub(r"([+-]\d\d)(\d\d)$", r"\1:\2", text.replace("Z", "+00:00")))
+        return timestamp(moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc))
+    except (ValueError, OverflowError):
+        raise InputError(f"created_at must be written like 2026-03-31T12:00:00Z, not {text[:40]!r}") from None
+
+
 def _from_export(row: Mapping[str, Any]) -> Run:
     columns = {name: value for name, value in row.items() if name not in DERIVED}
+    for name in ("status", "mode", "precision", "framework", "optimizer", "device_type"):
+        if isinstance(word := columns.get(name), str):
+            columns[name] = word.casefold()
+    if isinstance(date := columns.get("created_at"), str):
+        columns["created_at"] = _in_utc(date)
     members = row.get("run_ids") or []
     if row.get("id") or not isinstance(members, list) or len(members) < 2:
         run = runfile.from_row(columns)
     else:  # The median of several runs is no run, and must not be pooled with runs as if it were.
         run = runfile.from_row(columns | {"id": PLACEHOLDER_ID})
         run = replace(run, method=f"{run.method}, pooled", details={"run_ids": sorted(map(str, members))}).sealed()
+    if run.status == "ok" and not run.step_time_s:
+        raise InputError("step_time_s is missing from a run whose status is ok")
     if run.step_time_s and run.batch_size and run.throughput and len(members) < 2:
         implied = run.batch_size * run.world_size / run.step_time_s
         if abs(implied / run.throughput - 1) > 0.02:
@@ -70,12 +86,12 @@ LAYOUT = Layout(
 
 
 def is_json(source: Source) -> bool:
-    return bool(re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', source.text))
+    return bool(re.match(r'\s*(?:```\w*\s*)?(\{\s*["}]|\[\s*[{\]])', source.text))
 
 
 def _json_values(source: Source) -> Iterator[tuple[int, Any]]:
     """The objects of an array, of JSON lines, or the one object of a run file, each with its line."""
-    text, decoder, between = source.text, json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
+    text, decoder, between = source.text, json.JSONDecoder(), re.compile(r"(?:[\s,\[\]]|```\w*)*")
     position, line, counted = 0, 1, 0
     while (gap := between.match(text, position)) and (position := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, position), position

@@ -17,6 +17,7 @@ from trainspeed.results.importers.source import MAX_BYTES, MAX_ROWS, Source
 LONGEST_HEADER = 4000
 BLANKS = ("", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "nan")
 SPACES = " "
+_TOTAL = re.compile(r"(?i)\s*((grand |sub)?totals?|sum|summe|average|合计|总计|平均):?\s*")
 csv.field_size_limit(MAX_BYTES)
 
 
@@ -145,7 +146,7 @@ def _spaced_header(line: str, layout: Layout) -> list[str]:
 
 def _header(source: Source, index: int, layouts: Sequence[Layout]) -> tuple[Layout, str, list[str | None]] | None:
     line = source.lines[index]
-    if len(line) > LONGEST_HEADER or "model" not in fold(line):
+    if len(line) > LONGEST_HEADER or line.lstrip().startswith(("{", "[{")) or "model" not in fold(line):
         return None
     nearest: tuple[int, str] | None = None
     for separator in "|\t;," + SPACES:
@@ -197,9 +198,9 @@ def _body(source: Source, start: int, separator: str, columns: list[str | None])
 
 
 def _is_row(cells: list[str]) -> bool:
-    """Not an empty row, a rule, a comment, or a note in a single cell."""
+    """Not an empty row, a rule, a comment, a spreadsheet's total, or a note in a single cell."""
     filled = [cell for cell in cells if cell.strip(" \t\xa0:-=")]
-    return len(filled) > 1 and not cells[0].lstrip().startswith("#")
+    return len(filled) > 1 and not cells[0].lstrip().startswith("#") and not _TOTAL.fullmatch(filled[0])
 
 
 def find_tables(source: Source, layouts: Sequence[Layout]) -> Iterator[tuple[Layout, list[Record]]]:

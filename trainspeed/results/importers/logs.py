@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 
 from trainspeed import summary
 from trainspeed.errors import InputError
-from trainspeed.record import Run
+from trainspeed.record import Run, timestamp
 from trainspeed.registry import canonical_model, registered
 from trainspeed.results import reference
 from trainspeed.results.importers import older_script
@@ -73,7 +73,7 @@ def read(source: Source) -> Run:
         steps=step_count,
         params=params and round(float(params[1]) * older_script.UNIT),
         macs=counts and counts.macs,
-        created_at=started and started.isoformat(timespec="microseconds").replace("+00:00", "Z"),
+        created_at=started and timestamp(started),
         torchvision_version=version and version[1],
         device_memory_bytes=int(cards[0][1]) * 2**20 if cards else None,
         **({"method": "epoch-on-real-data"} if on_real_data else {}),

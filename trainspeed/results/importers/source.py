@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+import string
 import sys
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ MAX_BYTES = 64 * 2**20
 MAX_ROWS = 200_000
 MAX_LINES = 1_000_000
 MAX_NAME = 200
+_FULL_WIDTH = {ord(char) + 0xFEE0: char for char in string.ascii_letters + string.digits}
 
 
 class NotResults(InputError):
@@ -70,6 +72,7 @@ def decode(path: Path, data: bytes) -> str:
     if "\0" in text:
         raise NotResults(f"{path} is not text in UTF-8, UTF-16, GBK or Windows-1252")
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
+    text = re.sub(r"\x1b\[[\d;]*m", "", text).translate(_FULL_WIDTH)  # colours of a terminal; CJK keyboards
     if text.count("\n") > MAX_LINES:
         raise InputError(f"{path} is over the limit of {MAX_LINES:,} lines; split it")
     return text
@@ -90,7 +93,7 @@ class Source:
         return InputError(f"{self.path}, line {line}: {cause}")
 
     def name(self, line: int, what: str, text: str) -> str:
-        name = " ".join(text.split())
+        name = re.sub(r"^\*\*(.+)\*\*$", r"\1", " ".join(text.split()))
         if not name or len(name) > MAX_NAME:
             raise self.error(line, f"{what} must have 1 to {MAX_NAME} characters")
         return name

@@ -14,7 +14,7 @@ from trainspeed.registry import canonical_model, registered
 from trainspeed.results import reference
 from trainspeed.results.importers import exports, older_script
 from trainspeed.results.importers.grid import Layout, Record, find_tables, fold
-from trainspeed.results.importers.source import Source
+from trainspeed.results.importers.source import NotResults, Source
 
 
 def _headers(*plain: str, **aliases: str) -> dict[str, str]:
@@ -30,6 +30,8 @@ def _from_throughput(run: Run, throughput: float) -> Run:
 
 
 def _eight_columns(record: Record) -> Iterator[Run]:
+    if unit := re.fullmatch(r"(.*\d)\s*(m?s)", record.text("time") or ""):
+        record.cells["time"] = unit[1]
     yield summary.with_rates(
         older_script.run(
             record.source,
@@ -40,7 +42,7 @@ def _eight_columns(record: Record) -> Iterator[Run]:
             macs=record.scaled("flops", older_script.UNIT),
             input_size=record.count("input_size"),
             batch_size=record.count("batch_size"),
-            step_time_s=record.positive("time"),
+            step_time_s=record.positive("time") / (1000 if unit and unit[2] == "ms" else 1),
             torchvision_version=older_script.version(record.text("version")),
         )
     )
@@ -70,7 +72,7 @@ def _scaling(record: Record) -> Iterator[Run]:
 
 
 def framework_name(text: str) -> str:
-    return text.casefold().replace("pytorch", "torch")
+    return text.casefold().rstrip(".").replace("pytorch", "torch")
 
 
 def _timm_settings(source: Source) -> dict[str, Any]:
@@ -94,10 +96,8 @@ def _timm_settings(source: Source) -> dict[str, Any]:
 def _timm(record: Record) -> Iterator[Run]:
     name = canonical_model(record.name("model"))
     for mode in ("train", "infer"):
-        if record.text(f"{mode}_samples_per_sec") is None:  # timm leaves a failed model's cells empty.
-            continue
-        if not record.text(f"{mode}_step_time"):
-            raise record.error(f"{mode}_step_time is empty")
+        if not record.text(f"{mode}_samples_per_sec") and not record.text(f"{mode}_step_time"):
+            continue  # timm leaves a failed model's cells empty.
         run = Run(
             model=name if name in registered() else f"timm:{name}",
             mode=mode,
@@ -158,6 +158,7 @@ LAYOUTS = [
 
 
 def read(source: Source) -> list[Run]:
-    return [
-        run for layout, records in find_tables(source, LAYOUTS) for record in records for run in layout.convert(record)
-    ]
+    tables = list(find_tables(source, LAYOUTS))
+    if tables and not any(records for _, records in tables):
+        raise NotResults(f"{source.path} has the header of {tables[0][0].name}, but no rows")
+    return [run for layout, records in tables for record in records for run in layout.convert(record)]
