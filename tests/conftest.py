@@ -1,9 +1,11 @@
 import contextlib
 import functools
 import json
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from types import SimpleNamespace
 
@@ -13,6 +15,8 @@ from helpers import ROOT, TINY
 from trainspeed.cli.main import main
 from trainspeed.jobs import workers
 from trainspeed.results import database, runfile
+
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), "trainspeed-tests-compiled"))
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from trainspeed import summary
+from trainspeed.config import SWITCHES
 from trainspeed.record import Run, Sample
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -55,7 +56,7 @@ def make_run(step_time=0.1, **changes):
         "first_loss": 2.3,
         "final_loss": 0.1,
         "stop_reason": "converged",
-        **dict.fromkeys(["channels_last", "cudnn_benchmark", "fused_optimizer", "compile", "cuda_graph"], False),
+        **dict.fromkeys(SWITCHES, False),
     }
     samples = [Sample(2, 2 * step_time * (1 + ((i * 3) % 7 - 3) / 1000), 0.2 * (i + 1)) for i in range(7)]
     return summary.with_samples(Run(**fields | changes), samples).sealed()
@@ -80,3 +81,22 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def assert_lines_train(lines, device="cpu"):
+    """Runs the lines that `tune` prints, in a script of the kind that they are meant for."""
+    script = f"""
+import torch
+from torch import nn
+torch.manual_seed(0)
+model = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(72, 10)).to("{device}")
+loss_fn, optimizer = nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters(), lr=0.05)
+inputs, targets = torch.randn(4, 3, 8, 8, device="{device}"), torch.arange(4, device="{device}")
+{lines}
+losses = [step(inputs, targets).item() for _ in range(40)]
+assert losses[-1] < losses[0] / 2, losses
+assert step(inputs, targets + 5).item() > losses[0], "the step ignores a new batch"
+"""
+    process = python(script, stderr=subprocess.PIPE)
+    errors = process.communicate()[1]
+    assert process.returncode == 0, errors

@@ -26,6 +26,8 @@ def parts(config):
         (AMPERE, {}, "stock", set()),
         (AMPERE, {"fast": True}, "bf16", set(SWITCHES)),
         (VOLTA, {"fast": True}, "fp16", set(SWITCHES)),
+        (AMPERE | {"rewritable": False}, {"fast": True}, "bf16", set(SWITCHES) - {"rewrite"}),
+        (AMPERE, {"fast": True, "compile": False}, "bf16", set(SWITCHES) - {"rewrite", "compile"}),
         (OLD_CPU, {"fast": True}, "stock", CPU_PARTS),
         (AMPERE, {"fast": True, "precision": "tf32", "cuda_graph": False}, "tf32", set(SWITCHES) - {"cuda_graph"}),
         (AMPERE, {"fast": True, "mode": "infer"}, "bf16", set(SWITCHES) - {"fused_optimizer"}),

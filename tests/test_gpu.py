@@ -1,11 +1,13 @@
 """What only a CUDA device can show."""
 
 import pytest
+from helpers import assert_lines_train, make_run
 
 import trainspeed
 from trainspeed import Config
 from trainspeed.jobs.equivalence import Referee
 from trainspeed.jobs.measurement import Case
+from trainspeed.report import takeaway
 
 pytestmark = pytest.mark.gpu
 
@@ -61,3 +63,38 @@ def test_out_of_memory(on_gpu):
 @pytest.mark.parametrize("name", ["RegNetX_400MF", "MaxVIT_t", "timm:test_vit"])
 def test_models_built_on_the_card(cli, name):
     assert cli("-m", name, "-b", 2, "--steps", 1, "--warmup", 0, "--precision", "fp16").status == 0
+
+
+@pytest.mark.parametrize(("name", "size", "limit"), [("ResNet18", 32, "host"), ("ResNet50", 224, "device")])
+def test_a_run_says_what_limited_it(cli, name, size, limit):
+    result = cli("-m", name, "-s", size, "--max-time", 1, "--json")
+    if "H100" not in result.row["device"] and "H200" not in result.row["device"]:
+        pytest.skip("a slower card may keep its host waiting on both")
+    assert (result.row["limited_by"], "host_bound" in result.row["flags"]) == (limit, limit == "host")
+    assert ("--cuda-graph or a larger batch" in result.err) == (limit == "host")
+
+
+@pytest.mark.parametrize("graph", ["--cuda-graph", "--no-cuda-graph"])
+def test_a_profile_names_the_kernels(cli, graph):
+    row = cli("-m", "ResNet18", "--max-time", 1, "--profile", graph, "--json").row
+    assert 0 < row["device_busy_share"] <= 1 and row["backward_s"] > row["update_s"] > 0
+    assert trainspeed.load_runs()[0].details["profile"]["kinds"][0]["kind"] == "convolution"
+
+
+def test_the_largest_batch_fills_the_card(on_gpu):
+    # Each sample takes a tenth of the memory that this process may use.
+    forward = "self.kept = None; self.kept = torch.empty(len(x) * 2**30 // 10, dtype=torch.uint8, device=x.device)"
+    extra = "torch.cuda.set_per_process_memory_fraction(1.05 * 2**30 / torch.cuda.mem_get_info()[1])"
+    assert on_gpu("-b", "max", forward=forward, extra=extra).row["batch_size"] in (8, 9, 10)
+
+
+@pytest.mark.parametrize("options", [{"precision": "bf16"}, {"precision": "fp16", "optimizer": "adamw", "clip": 1.0}])
+def test_the_lines_for_a_graph_train(options):
+    parts = {
+        "cuda_graph": True,
+        "fused_optimizer": True,
+        "channels_last": True,
+        "cudnn_benchmark": True,
+        "rewrite": True,
+    }
+    assert_lines_train(takeaway.code(make_run(lr=0.01, **parts, **options)), "cuda")

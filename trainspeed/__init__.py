@@ -20,7 +20,7 @@ __all__ = ["Config", "InputError", "Run", "StoreError", "TrainspeedError", "load
 
 def run(
     model: str | os.PathLike[str] = "ResNet50",
-    batch_size: int = 64,
+    batch_size: int | str = 64,
     input_size: int | None = None,
     *,
     db: str | os.PathLike[str] | None = None,
@@ -31,16 +31,16 @@ def run(
 
     Bad input raises `InputError`. A run that crashed or ran out of memory is returned with its `status`.
     """
-    from trainspeed.jobs.measurement import measure
+    from trainspeed.jobs import sweep
     from trainspeed.jobs.workers import Launcher
     from trainspeed.results.store import Store
 
-    config = Config(model=os.fspath(model), batch_size=batch_size, input_size=input_size, **options)
+    case = sweep.Planned.of({"model": os.fspath(model), "batch_size": batch_size, "input_size": input_size} | options)
     store = Store(db)
     if save:
         store.check_destination()
     with Launcher() as launcher:
-        result = measure(config, launcher)
+        result = sweep.run_case(case, launcher)
     if save:
         try:
             store.save(result)

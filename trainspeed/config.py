@@ -11,7 +11,10 @@ MODES = ("train", "forward", "infer")
 PRECISIONS = ("stock", "fp32", "tf32", "fp16", "bf16")
 OPTIMIZERS = ("sgd", "adam", "adamw")
 # The on/off parts of the tuned path. None in a Config means "on under --fast, else off".
-SWITCHES = ("channels_last", "cudnn_benchmark", "fused_optimizer", "compile", "cuda_graph")
+SWITCHES = ("channels_last", "cudnn_benchmark", "fused_optimizer", "rewrite", "compile", "cuda_graph")
+
+LARGEST = "max"  # as a batch size
+TRAINING_ONLY = ("optimizer", "lr", "clip", "fused_optimizer")
 
 WEEK = 7 * 24 * 3600
 WHOLE_LIMITS = {
@@ -71,6 +74,7 @@ class Config:
     channels_last: bool | None = None
     cudnn_benchmark: bool | None = None
     fused_optimizer: bool | None = None
+    rewrite: bool | None = None
     compile: bool | None = None
     cuda_graph: bool | None = None
 
@@ -81,6 +85,7 @@ class Config:
     repeats: int = 1
     timeout: float = 900.0
 
+    profile: bool = False
     label: str | None = None
     price_per_hour: float | None = None
 
@@ -101,7 +106,7 @@ class Config:
         for name, choices in CHOICES.items():
             if self._given(name) and (value := getattr(self, name)) not in choices:
                 raise InputError(f"{option(name)} must be one of {', '.join(choices)}, not {value!r}.")
-        for name in ("fast", *SWITCHES):
+        for name in ("fast", "profile", *SWITCHES):
             if self._given(name) and not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{option(name)} must be true or false, not {value!r}.")
         if not isinstance(self.model, str) or not self.model.strip():
@@ -117,7 +122,7 @@ class Config:
         if self.steps and self.duration:
             raise InputError("--steps and --duration both say when to stop; give one of them.")
         if self.mode != "train":
-            for name in ("optimizer", "lr", "clip", "fused_optimizer"):
+            for name in TRAINING_ONLY:
                 if getattr(self, name):
                     raise InputError(
                         f"{option(name)} has no effect in --mode {self.mode}, which updates no weights; "

@@ -13,3 +13,7 @@ class InputError(TrainspeedError, ValueError):
 
 class StoreError(TrainspeedError):
     """The database cannot be used. It was left as it is."""
+
+
+class UnusableMachine(InputError):
+    """The device or the framework is missing, so no case of a sweep can run."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -17,3 +18,16 @@ def data_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_data_path("trainspeed", appauthor=False)
+
+
+def compile_cache() -> Path:
+    import platformdirs
+
+    from trainspeed import __version__
+
+    folder = platformdirs.user_cache_path("trainspeed", appauthor=False) / f"compiled-{__version__}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:  # no home folder, as in some containers
+        return Path(tempfile.mkdtemp(prefix="trainspeed-"))
+    return folder

@@ -68,6 +68,7 @@ class Run:
     channels_last: bool | None = None
     cudnn_benchmark: bool | None = None
     fused_optimizer: bool | None = None
+    rewrite: bool | None = None
     compile: bool | None = None
     cuda_graph: bool | None = None
     optimizer: str | None = None
@@ -99,6 +100,11 @@ class Run:
     compile_s: float | None = None
     first_loss: float | None = None
     final_loss: float | None = None
+    limited_by: str | None = None
+    device_busy_share: float | None = None
+    forward_s: float | None = None
+    backward_s: float | None = None
+    update_s: float | None = None
 
     params: int | None = None
     macs: int | None = None
@@ -176,6 +182,7 @@ class Key(NamedTuple):
     channels_last: bool | None
     cudnn_benchmark: bool | None
     fused_optimizer: bool | None
+    rewrite: bool | None
     compile: bool | None
     cuda_graph: bool | None
     optimizer: str | None

@@ -20,6 +20,7 @@ COMMANDS = {
     "run": ("run", "measure training speed (the default)"),
     "models": ("models", "list the models with their size, parameters and multiply-adds"),
     "doctor": ("doctor", "show the hardware and software, and what will limit or disturb a run"),
+    "tune": ("tune", "search for the fastest recipe of a model on this device"),
     "import": ("import_results", "add results from tables, logs, Speed stats, timm or another trainspeed"),
     "submit": ("submit", "check local runs and prepare them for a pull request"),
     "validate": ("validate", "check run files, and that the committed results.db holds only tracked results"),

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from trainspeed.config import MODES, OPTIMIZERS, PRECISIONS, Config, option
+from trainspeed.config import LARGEST, MODES, OPTIMIZERS, PRECISIONS, Config, option
 from trainspeed.errors import InputError
 
 SWITCH_HELP = {
     "channels_last": "keep images and weights in NHWC order",
     "cudnn_benchmark": "let cuDNN try its algorithms for each layer",
     "fused_optimizer": "update all weights in a few kernels",
+    "rewrite": "use faster forms of the stem, its pooling and attention, with the same maths",
     "compile": "run the forward pass and the loss under torch.compile",
     "cuda_graph": "replay the whole step as one CUDA graph",
 }
@@ -32,6 +34,14 @@ def real(text: str) -> float:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number, such as 1.5") from None
 
 
+def listed(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [convert(item.strip()) for item in text.split(",")]
+
+
+def batch_size(text: str) -> int | str:
+    return LARGEST if text.casefold() == LARGEST else whole(text)
+
+
 def add_db(parser: Any) -> None:
     parser.add_argument("--db", metavar="PATH", help="the database (default: $TRAINSPEED_DB, or results.db)")
 
@@ -40,8 +50,9 @@ def add_json(parser: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object per result, and nothing else")
 
 
-def add_case(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("what to measure").add_argument
+def add_case(parser: argparse.ArgumentParser, *, sweeps: bool = True) -> None:
+    lists = " (lists and globs in -m, -b, -s, --mode and --precision make a sweep)" if sweeps else ""
+    add = parser.add_argument_group(f"what to measure{lists}").add_argument
     add(
         "-m",
         "--model",
@@ -49,10 +60,17 @@ def add_case(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a name, timm:NAME or FILE.py (default: ResNet50)",
     )
-    add("-b", "--batch-size", "--batch_size", type=whole, metavar="N", help="per device (default: 64)")
-    add("-s", "--input-size", "--input_size", type=whole, metavar="N", help="default: the model's own")
+    add(
+        "-b",
+        "--batch-size",
+        "--batch_size",
+        type=listed(batch_size),
+        metavar="N",
+        help="per device, or max (default: 64)",
+    )
+    add("-s", "--input-size", "--input_size", type=listed(whole), metavar="N", help="default: the model's own")
     add("--num-classes", type=whole, metavar="N", help="default: 10")
-    add("--mode", type=str.lower, help=f"{', '.join(MODES)} (default: train)")
+    add("--mode", type=listed(str.lower), help=f"{', '.join(MODES)} (default: train)")
     add("--device", type=str.lower, help="cuda[:N], mps, xpu[:N] or cpu (default: the best available)")
     add("--gpu_ids", "--gpu-ids", metavar="N", help="the same as --device cuda:N")
     add("--threads", type=whole, metavar="N", help="CPU threads (default: the framework's choice)")
@@ -69,7 +87,7 @@ def add_case(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--precision",
-        type=str.lower,
+        type=listed(str.lower),
         help=f"{', '.join(PRECISIONS)} (default: stock, PyTorch's own settings)",
     )
     for name, text in SWITCH_HELP.items():
@@ -77,7 +95,8 @@ def add_case(parser: argparse.ArgumentParser) -> None:
 
 
 def add_timing(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("how long to measure").add_argument
+    group = parser.add_argument_group("how long to measure")
+    add = group.add_argument
     add(
         "--steps",
         "--max_step",
@@ -94,7 +113,11 @@ def add_timing(parser: argparse.ArgumentParser) -> None:
     add("--max-time", type=real, metavar="S", help="cap on sampling, in seconds (default: 15)")
     add("--duration", type=real, metavar="S", help="keep going for S seconds; report early against sustained")
     add("--repeats", type=whole, metavar="N", help="use N fresh processes, and give the interval between them")
-    add("--timeout", type=real, metavar="S", help="a worker silent for so long is hung (default: 900)")
+    add_timeout(group)
+
+
+def add_timeout(parser: Any) -> None:
+    parser.add_argument("--timeout", type=real, metavar="S", help="a worker silent for so long is hung (default: 900)")
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:
@@ -115,4 +138,15 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
         if not args.gpu_ids.strip().isdecimal():
             raise InputError(f"--gpu_ids takes the number of one GPU, such as 0, not {args.gpu_ids!r}.")
         given["device"] = f"cuda:{int(args.gpu_ids)}"
+    return given
+
+
+def one_case(args: argparse.Namespace, command: str) -> dict[str, Any]:
+    """The settings of a command that takes no lists."""
+    given = settings(args)
+    for name, value in given.items():
+        if isinstance(value, list):
+            if len(value) > 1 or value[0] == LARGEST:
+                raise InputError(f"`{command}` takes one plain value for {option(name)}.")
+            given[name] = value[0]
     return given

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+from collections.abc import Collection
 
 from trainspeed.cli import terminal
 from trainspeed.errors import StoreError, TrainspeedError
@@ -19,7 +20,7 @@ class Outcome:
     def __init__(self, args: argparse.Namespace) -> None:
         self.store = Store(args.db, warn=terminal.warn)
         self.saves, self.as_json = not args.no_save, args.json
-        self.exit_status, self._store_works = 0, True
+        self.exit_status, self.store_works = 0, True
         if self.saves:
             self.store.check_destination()
 
@@ -33,9 +34,23 @@ class Outcome:
             file = self.store.save(run)
         except StoreError as error:
             terminal.error(str(error))
-            self.exit_status, self._store_works = 1, False
+            self.exit_status, self.store_works = 1, False
             return "not in the database; see the error above"
         return f"{run.id} in {terminal.shown(self.store.path)} and {terminal.shown(file.parent)}"
+
+    def report_briefly(self, run: Run, prefix: str) -> None:
+        """One line, for a case among many."""
+        self.save(run)
+        if self.as_json:
+            terminal.print_json(run.row())
+        figure = f"{words.number(run.throughput, 4)} samples/s" if run.throughput else f"{run.status}: {run.error}"
+        terminal.note(f"{prefix} {words.case(run.row())}: {figure}")
+
+    def nearest(self, run: Run, without: Collection[str] = ()) -> neighbours.Neighbours:
+        if run.status == "ok" and self.store_works:
+            with contextlib.suppress(TrainspeedError):  # With --no-save there may be no database.
+                return neighbours.find(run, self.store, without)
+        return neighbours.Neighbours()
 
     def report(self, run: Run) -> None:
         place = self.save(run)
@@ -48,11 +63,7 @@ class Outcome:
             status = [] if run.status == "ok" else [("Status", run.status)]
             terminal.print_pairs([*status, *card.lines(run), ("Saved", place)])
             terminal.print_pairs([("Warning", f"{n}: {text}") for n, text in advice.warnings(run)], "yellow")
-            self._compare(run)
+            if run.status == "ok":
+                terminal.print_pairs(standing.lines(run, self.nearest(run)), "green")
         if run.error:
             terminal.error(run.error)
-
-    def _compare(self, run: Run) -> None:
-        if run.status == "ok" and self._store_works:
-            with contextlib.suppress(TrainspeedError):  # With --no-save there may be no database.
-                terminal.print_pairs(standing.lines(run, neighbours.find(run, self.store)), "green")

@@ -20,6 +20,8 @@ class ProgressDisplay(Observer):
 
     def __init__(self) -> None:
         self.title = ""
+        # Among many cases, a piped log gets a line for each case, not for each stage.
+        self.is_terse = False
         self._console = terminal.console(stderr=True)
         self._is_live = self._console.is_interactive
         self._bar = Progress(
@@ -46,7 +48,7 @@ class ProgressDisplay(Observer):
                 self._bar.remove_task(task)
             self._bar.add_task(self._phase, total=None, text="")
             self._bar.start()
-        else:
+        elif not self.is_terse:
             self._console.print(self._phase)
 
     def progress(self, share: float | None = None, text: str = "") -> None:

@@ -1,4 +1,4 @@
-"""The default command: measure a case."""
+"""The default command: measure a case, or sweep many."""
 
 from __future__ import annotations
 
@@ -6,27 +6,61 @@ import argparse
 
 from trainspeed import registry
 from trainspeed.cli import options
-from trainspeed.config import Config
+from trainspeed.errors import InputError
+from trainspeed.jobs import sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_case(parser)
     options.add_timing(parser)
+    group = parser.add_argument_group("sweeps and diagnosis")
+    group.add_argument("--suite", metavar="NAME", help="quick, published, or a TOML file; other options override it")
+    group.add_argument("--resume", action="store_true", help="skip the cases that this machine has done")
+    group.add_argument("--dry-run", action="store_true", help="list the cases, and run none")
+    group.add_argument("--profile", action="store_true", default=None, help="add phases, kernels and a trace")
     options.add_output(parser)
 
 
+def _cases(args: argparse.Namespace) -> list[sweep.Planned]:
+    given = options.settings(args)
+    if args.suite is None:
+        return sweep.grid(given)
+
+    from trainspeed.jobs import suite
+
+    sweep.grid(given)  # so that a bad option is not blamed on the suite
+    only = registry.select(given.pop("model")) if "model" in given else None
+    cases = []
+    for place, settings in suite.load(args.suite, sweep.FIELDS):
+        try:
+            cases += [case for case in sweep.grid(settings | given) if not only or case.config.model in only]
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from error
+    if not cases:
+        raise InputError(f"The suite {args.suite} has no case for -m {args.model}.")
+    return list(dict.fromkeys(cases))
+
+
 def main(args: argparse.Namespace) -> int:
-    config = Config(**options.settings(args))
-    registry.resolve(config.model)
+    cases = _cases(args)
 
     # Imported late, so that a refused argument is refused at once.
     from trainspeed.cli.outcome import Outcome
     from trainspeed.cli.progress import ProgressDisplay
-    from trainspeed.jobs.measurement import measure
+    from trainspeed.cli.sweeping import Sweep
     from trainspeed.jobs.workers import Launcher
 
     outcome = Outcome(args)
     with Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:
-        run = measure(config, launcher, display)
-    outcome.report(run)
+        many = Sweep(cases, launcher, display, outcome)
+        if args.resume:
+            many.skip_done()
+        if args.dry_run:
+            many.list_cases()
+        elif len(cases) == 1 and many.waiting:
+            run = sweep.run_case(cases[0], launcher, display)
+            display.clear()
+            outcome.report(run)
+        else:
+            many.run()
     return outcome.exit_status

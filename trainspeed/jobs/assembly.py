@@ -20,7 +20,7 @@ from trainspeed.record import COLUMNS, Run, timestamp
 from trainspeed.registry import ModelRef
 from trainspeed.results import physics
 
-DETAILS = ("cores", "host_memory_bytes", "variables", "settings", "trained_share", "loss_scale")
+DETAILS = ("cores", "host_memory_bytes", "variables", "settings", "trained_share", "loss_scale", "profile")
 # Below this share of the parameters, the backward pass is far cheaper than the counts assume.
 PARTLY_TRAINED = 0.5
 
@@ -36,7 +36,7 @@ def assemble(
     def scrub(text: str) -> str:
         return privacy.scrub(text, [os.path.dirname(model.file)])
 
-    known: dict[str, Any] = asdict(config) | {"steps": None, "repeats": None}
+    known: dict[str, Any] = asdict(config) | {"profile": None, "steps": None, "repeats": None}
     if config.mode == "train":
         known["optimizer"] = config.optimizer or facts.get("default_optimizer")
     known |= facts
@@ -67,13 +67,17 @@ def assemble(
 def _with_measurements(run: Run, sessions: Sequence[Session]) -> Run:
     samples = [s._replace(process=index) for index, each in enumerate(sessions) for s in each.sampler.samples]
     reasons = {session.sampler.stop_reason for session in sessions}
-    partly = run.details.get("trained_share", 1) < PARTLY_TRAINED
+    raised = {
+        "partly_trained": run.details.get("trained_share", 1) < PARTLY_TRAINED,
+        "host_bound": run.limited_by == "host",
+        "spilled": any(session.facts.get("spilled") for session in sessions),
+    }
     run = replace(
         run,
         warmup_steps=sessions[0].sampler.warmup_steps,
         stop_reason="max_time" if "max_time" in reasons else reasons.pop(),
         peak_memory_bytes=max(session.facts.get("peak_memory_bytes") or 0 for session in sessions) or None,
-        flags=(*run.flags, "partly_trained") if partly else run.flags,
+        flags=(*run.flags, *(flag for flag, is_raised in raised.items() if is_raised)),
         details={**run.details, "warmup": [[s.steps, s.seconds] for s in sessions[0].sampler.warmup]},
     )
     return summary.with_samples(run, samples)

@@ -16,6 +16,8 @@ from trainspeed.registry import ModelRef
 # also passes up to ROUNDING_FACTOR times that between the eager model at this precision and in fp32.
 TOLERANCE = {"losses": 0.01, "weights": 0.02, "statistics": 0.01, "outputs": 0.01}
 ROUNDING_FACTOR = 1.5
+# How far a lower precision itself may move the losses.
+PRECISION_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,12 @@ def distance(values: Sequence[float], reference: Sequence[float]) -> float:
 
 
 def agreement(candidate: dict[str, Any], eager: dict[str, Any], exact: dict[str, Any]) -> Agreement:
+    distances = {name: distance(candidate[name], eager[name]) for name in eager}
+    tolerances = {name: max(TOLERANCE[name], ROUNDING_FACTOR * distance(eager[name], exact[name])) for name in eager}
+    result = "losses" if "losses" in eager else "outputs"
+    name = f"{result} (against fp32)"
     return Agreement(
-        {name: distance(candidate[name], eager[name]) for name in eager},
-        {name: max(TOLERANCE[name], ROUNDING_FACTOR * distance(eager[name], exact[name])) for name in eager},
+        distances | {name: distance(candidate[result], exact[result])}, tolerances | {name: PRECISION_TOLERANCE}
     )
 
 

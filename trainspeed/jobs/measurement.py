@@ -13,7 +13,7 @@ from trainspeed.jobs.assembly import assemble
 from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.jobs.session import Session
 from trainspeed.jobs.workers import Launcher, WorkerFault
-from trainspeed.record import Run
+from trainspeed.record import Key, Run, comparison_key
 from trainspeed.registry import ModelRef
 
 
@@ -46,9 +46,9 @@ class Case:
             try:
                 self._inspect()
             except WorkerFault:
-                self._decide(session)  # so that the failed row names its device
+                self._decide(session.opened())  # so that the failed row names its device
                 raise
-            self._decide(session)
+            self._decide(session.opened())
         except BaseException:
             session.close()
             raise
@@ -63,12 +63,20 @@ class Case:
                 "Use -b 2, or --mode infer."
             )
 
-    def _decide(self, session: Session) -> None:
-        self.machine = session.opened()
+    def _decide(self, machine: dict[str, Any]) -> None:
+        self.machine = machine
         if reason := self.machine["cpu_reason"]:
             self.observer.notice(f"Running on the CPU: {reason}.")
         size = self.counts.get("input_size") or self.asked.input_size or self.model.size
-        self.config = replace(recipe.resolve(self.asked, self.machine, self.fallbacks), input_size=size)
+        self.config = replace(recipe.resolve(self.asked, self.counts | self.machine, self.fallbacks), input_size=size)
+
+    def plan(self, machine: dict[str, Any] | None = None) -> None:
+        """Decides `config` without running it. Known facts of the machine spare opening its device."""
+        if machine:
+            self._inspect()
+            self._decide(machine)
+        else:
+            self.open().close()
 
     def start(self) -> Session:
         """A fresh, warm worker. Parts that only --fast asked for are dropped if they fail."""
@@ -92,6 +100,10 @@ class Case:
         self.fallbacks[part] = f"{name} failed: {fault}"
         self.observer.notice(f"{self.fallbacks[part]}. Going on without it.")
 
+    def key(self) -> Key:
+        """The comparison key that the run will have, unless a part falls back."""
+        return comparison_key(self.run([], WorkerFault("failed", "")).row())
+
     def run(self, sessions: list[Session], fault: WorkerFault | None = None) -> Run:
         return assemble(self.model, self.config, self.counts | self.machine, sessions, self.fallbacks, fault)
 
@@ -106,6 +118,8 @@ def measure(config: Config, launcher: Launcher, observer: Observer = SILENT) -> 
             with case.start() as session:
                 session.sample()
                 session.finish()
+                if not sessions or case.config != recipe_so_far:
+                    session.diagnose(case.model, case.config)
             # Repeats that came before a fallback measured another recipe.
             sessions = [*sessions, session] if case.config == recipe_so_far else [session]
     except WorkerFault as fault:

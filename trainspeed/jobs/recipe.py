@@ -16,11 +16,16 @@ def obstacle(part: str, config: Config, machine: Mapping[str, Any]) -> str | Non
         return f"needs a CUDA device, and this run is on {machine['device']}"
     if part == "fused_optimizer" and config.mode != "train":
         return "needs --mode train"
+    if part == "rewrite" and not machine.get("rewritable", True):
+        return "finds no layer to rewrite in this model"
     return None
 
 
 def resolve(config: Config, machine: Mapping[str, Any], failed: Mapping[str, str]) -> Config:
-    """The config with every part decided. Parts in `failed` have been tried, and stay off."""
+    """The config with every part decided. `machine` holds the facts of the device and of the model.
+
+    Parts in `failed` have been tried, and stay off.
+    """
     if config.precision == "tf32" and not machine["tf32"]:
         raise InputError(
             f"--precision tf32 needs an NVIDIA GPU of the Ampere generation or later, not {machine['device']}; "
@@ -33,6 +38,8 @@ def resolve(config: Config, machine: Mapping[str, Any], failed: Mapping[str, str
         if asked and reason:
             raise InputError(f"{option(part)} {reason}; drop it, or use --fast, which adapts to the device.")
         parts[part] = (config.fast and not reason and part not in failed) if asked is None else asked
+    if config.rewrite is None and not (parts["compile"] and machine["device_type"] == "cuda"):
+        parts["rewrite"] = False  # The rewrites are made for a GPU, and only pay once they are compiled.
     if parts["cuda_graph"] and parts["precision"] == "fp16" and config.mode == "train":
         # Only a fused update can be skipped on overflow without asking the device, which a graph cannot.
         if config.fused_optimizer is not False and "fused_optimizer" not in failed:

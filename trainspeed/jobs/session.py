@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 from dataclasses import asdict
+from datetime import datetime
+from statistics import median
 from typing import Any
 
 from trainspeed.config import Config
+from trainspeed.errors import InputError, UnusableMachine
+from trainspeed.jobs import diagnosis
 from trainspeed.jobs.observer import Observer
 from trainspeed.jobs.sampling import Sampler
 from trainspeed.jobs.telemetry import Card, Reading
-from trainspeed.jobs.workers import Launcher
+from trainspeed.jobs.workers import Launcher, WorkerFault
+from trainspeed.names import slug
 from trainspeed.registry import ModelRef
+from trainspeed.summary import step_time
+
+PROFILED_S = 0.05
 
 
 class Session:
@@ -29,7 +39,10 @@ class Session:
     def opened(self) -> dict[str, Any]:
         """Waits for the device, which the worker opens while the caller does other things."""
         if not self.facts:
-            self.facts = self.worker.receive(self.observer.progress)
+            try:
+                self.facts = self.worker.receive(self.observer.progress)
+            except InputError as error:
+                raise UnusableMachine(str(error)) from error
             if self.facts["device_type"] == "cuda":
                 self.card = Card.find(self.facts["uuid"])
             if self.card:
@@ -63,6 +76,26 @@ class Session:
 
     def finish(self) -> None:
         self.facts |= self.worker.call("finish", self.observer.progress)
+
+    def diagnose(self, model: ModelRef, config: Config) -> None:
+        """After `finish`, so that nothing here can touch the timings or the peak memory."""
+        step_s = step_time(self.sampler.samples).value
+        steps = max(2, min(10, math.ceil(PROFILED_S / step_s)))
+        backlog_s = median(self.backlogs[-len(self.sampler.samples) :])
+        found: dict[str, Any] = {}
+        try:
+            if config.profile:
+                self.observer.phase("Profiling")
+                name = f"{slug(model.name)}_{config.batch_size}x{config.input_size}_{datetime.now():%Y%m%d-%H%M%S-%f}"
+                trace = os.path.abspath(f"{name}.trace.json")
+                found = self.worker.call("profile", self.observer.progress, steps=steps, trace_file=trace)
+            elif self.facts["device_type"] == "cuda" and not diagnosis.device_lags(backlog_s, step_s):
+                found = self.worker.call("busy_time", self.observer.progress, steps=steps)
+        except WorkerFault as fault:  # The timings stand without it.
+            self.observer.notice(f"Profiling failed: {fault}.")
+        self.facts |= found
+        if self.facts["device_type"] != "cpu":
+            self.facts |= diagnosis.limit(backlog_s, step_s, found.get("busy_s"))
 
     def close(self) -> None:
         self.worker.close()

@@ -182,7 +182,9 @@ class Launcher:
         fork: bool = CAN_FORK,
     ) -> None:
         self.python, self.framework, self.debug, self.fork = python or sys.executable, framework, debug, fork
-        self._environment = {**os.environ, **(environment or {})}
+        # PyTorch's own cache is in the temporary folder, which a reboot empties.
+        cache = {"TORCHINDUCTOR_CACHE_DIR": str(paths.compile_cache())}
+        self._environment = {**cache, **os.environ, **(environment or {})}
         self._server: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
         # What `measurement.inspect` has already found out through this launcher.

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from trainspeed.config import Config
 from trainspeed.errors import InputError
-from trainspeed.measure import faults
+from trainspeed.measure import faults, rewrites
 from trainspeed.measure.workload import Workload, call
 
 META = torch.device("meta")
@@ -93,6 +93,7 @@ def _count(workload: Workload, config: Config, size: int, device: torch.device, 
         "params": sum(parameter.numel() for parameter in model.parameters()),
         "macs": counter.get_total_flops() // 2 // samples,
         "macs_thop": macs_thop and macs_thop // samples,
+        "rewritable": bool(rewrites.candidates(model)),
         "min_batch": 2 if batch_norm_needs_two else samples,
     }
 

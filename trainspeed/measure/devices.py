@@ -145,3 +145,12 @@ def peak_memory(device: torch.device) -> int | None:
         return torch.mps.driver_allocated_memory()  # MPS keeps no peak, but its cache does not shrink.
     peak = getattr(getattr(torch, device.type), "max_memory_allocated", None)
     return peak() if peak else None
+
+
+def has_spilled(device: torch.device) -> bool:
+    """Whether more memory is in use than the card has. Windows and macOS then borrow the host's."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved() > torch.cuda.get_device_properties(device.index or 0).total_memory
+    if device.type == "mps" and hasattr(torch.mps, "recommended_max_memory"):
+        return torch.mps.driver_allocated_memory() > torch.mps.recommended_max_memory()
+    return False

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from trainspeed.config import Config
+from trainspeed.measure import rewrites
 from trainspeed.measure.faults import NotTrained
 from trainspeed.measure.optimizers import make_optimizer
 from trainspeed.measure.workload import Workload, call
@@ -24,11 +25,16 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
 
-def set_backend_flags(config: Config) -> None:
+def set_backend_flags(config: Config, users_code: bool) -> None:
     """`stock` leaves PyTorch's defaults: TF32 for convolutions, IEEE fp32 for matrix products."""
     if config.precision in ("fp32", "tf32"):
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = config.precision == "tf32"
     torch.backends.cudnn.benchmark = bool(config.cudnn_benchmark)
+    if config.rewrite and not users_code:
+        # The compiler does not cache graphs with custom autograd functions, as it cannot see them change.
+        # Ours changes only with this package, and each version has its own cache folder.
+        with contextlib.suppress(AttributeError):
+            torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
 
 
 class Step:
@@ -40,7 +46,9 @@ class Step:
         self.model = workload.build(config.input_size, config.num_classes, device)
         self.model.train(config.mode != "infer")
         self.inputs, self.target = workload.batch(config.batch_size, config.input_size, config.num_classes, device)
-        set_backend_flags(config)  # after the model file, which may have set them its own way
+        set_backend_flags(config, workload.is_users)  # after the model file, which may have set them its own way
+        if config.rewrite:
+            rewrites.rewrite(self.model)
         if config.channels_last:
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             self.inputs = tree_map_only(Tensor, _channels_last, self.inputs)
@@ -60,7 +68,9 @@ class Step:
                 # A scale that grew would overflow now and then, and those steps would skip their update.
                 self.scaler = torch.amp.GradScaler(device.type, growth_interval=NEVER)
         if config.compile:
-            self.forward = torch.compile(self.forward, dynamic=False)
+            options = rewrites.compiler_options(self.model) if config.rewrite else None
+            self.forward = torch.compile(self.forward, dynamic=False, options=options)
+        self.uncaptured = self.run
 
     def _output(self, inputs: Any, target: Any) -> Any:
         return call(self.model, inputs)
@@ -69,12 +79,22 @@ class Step:
         return self.loss(call(self.model, inputs), target)
 
     def _train(self) -> Tensor:
+        loss = self.forward_pass()
+        self.backward_pass(loss)
+        self.update()
+        return loss.detach()
+
+    def forward_pass(self) -> Tensor:
         self.optimizer.zero_grad()
         with self.autocast():
-            loss = self.forward(self.inputs, self.target)
+            return self.forward(self.inputs, self.target)
+
+    def backward_pass(self, loss: Tensor) -> None:
         if not loss.requires_grad:
             raise NotTrained("The loss does not depend on any weight; look for detach() or no_grad()")
         (self.scaler.scale(loss) if self.scaler else loss).backward()
+
+    def update(self) -> None:
         if self.config.clip:
             if self.scaler:
                 self.scaler.unscale_(self.optimizer)
@@ -84,7 +104,6 @@ class Step:
             self.scaler.update()
         else:
             self.optimizer.step()
-        return loss.detach()
 
     def _evaluate(self) -> Any:
         with torch.inference_mode() if self.config.mode == "infer" else torch.no_grad(), self.autocast():

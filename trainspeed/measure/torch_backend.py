@@ -14,7 +14,7 @@ import torch
 
 from trainspeed.config import Config
 from trainspeed.errors import InputError
-from trainspeed.measure import counting, devices, faults, host, trajectory
+from trainspeed.measure import counting, devices, faults, host, profiling, trajectory
 from trainspeed.measure.faults import NotTrained, PartFailed
 from trainspeed.measure.trainer import Trainer, broken_part
 from trainspeed.measure.workload import Workload
@@ -110,6 +110,12 @@ class Backend:
 
     def finish(self) -> dict[str, Any]:
         return self.trainer.finish()
+
+    def busy_time(self, steps: int) -> dict[str, Any]:
+        return {"busy_s": profiling.busy_seconds_per_step(self.trainer, steps)}
+
+    def profile(self, steps: int, trace_file: str) -> dict[str, Any]:
+        return profiling.profile(self.trainer, steps, trace_file)
 
     def trace(self, model: dict[str, Any], config: dict[str, Any], seed: int) -> dict[str, Any]:
         self.config, self.workload = Config(**config), Workload(ModelRef(**model))

@@ -89,7 +89,7 @@ class Trainer:
             }
         if self.steps_done > 1 or self.device.type == "cpu":
             facts["peak_memory_bytes"] = devices.peak_memory(self.device)
-        return facts
+        return facts | {"spilled": devices.has_spilled(self.device)}
 
 
 def broken_part(workload: Workload, config: Config, device: torch.device) -> str | None:

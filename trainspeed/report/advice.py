@@ -31,6 +31,11 @@ def _throttled(run: Run) -> str:
     return f"the card lowered its clock ({causes}). Check its cooling and power limit with `doctor`."
 
 
+def _host_bound(run: Run) -> str:
+    remedy = "--cuda-graph or a larger batch" if run.device_type == "cuda" and not run.cuda_graph else "a larger batch"
+    return f"the card waited for the CPU to issue work, so this measures the host. Try {remedy}."
+
+
 def _partly_trained(run: Run) -> str:
     return (
         f"only {run.details['trained_share']:.0%} of the parameters got gradients, so TFLOP/s is too high. "
@@ -44,6 +49,8 @@ _ADVICE: dict[str, Callable[[Run], str]] = {
     "busy": lambda _: "another program was using the card. Stop it (nvidia-smi lists it) and run again.",
     "fallback": lambda run: "; ".join(run.details["fallbacks"].values()) + ". --fast ran without it.",
     "partly_trained": _partly_trained,
+    "host_bound": _host_bound,
+    "spilled": lambda _: "more memory was in use than the card has, which is slow. Use a smaller batch.",
     "implausible": lambda run: f"{physics.impossibility(run)}, so it is not ranked. Does the model skip work?",
 }
 

@@ -10,6 +10,7 @@ from trainspeed.report.words import count, duration, memory, number
 from trainspeed.results import reference
 from trainspeed.results.pooling import interval
 
+MOST_KINDS = 6
 STOP_REASONS = {
     "converged": "stopped within ±1%",
     "max_time": "stopped at --max-time",
@@ -63,6 +64,24 @@ def _resources(run: Run) -> Iterator[tuple[str, str]]:
         )
 
 
+def diagnosis(run: Run) -> Iterator[tuple[str, str]]:
+    if run.limited_by:
+        busy = f"was busy {run.device_busy_share:.0%} of the time" if run.device_busy_share else "never ran out of work"
+        if run.limited_by == "host":
+            yield "Limited by", "the host" + f": the card {busy}" * bool(run.device_busy_share)
+        else:
+            yield "Limited by", f"the card: it {busy}"
+    if profile := run.details.get("profile"):
+        phases = {"forward": run.forward_s, "backward": run.backward_s, "update": run.update_s}
+        yield "Phases", ", ".join(f"{name} {duration(time, 3)}" for name, time in phases.items() if time)
+        total = sum(kind["seconds"] for kind in profile["kinds"])
+        for index, kind in enumerate(profile["kinds"][:MOST_KINDS]):
+            text = f"{kind['seconds'] / total:.0%} {kind['kind']}, {duration(kind['seconds'], 3)} a step"
+            yield "" if index else "Kernels", f"{text}; most in {kind['top'][0][0][:48]}"
+        if profile["trace"]:
+            yield "Trace", f"{profile['trace']} (open it at ui.perfetto.dev)"
+
+
 def lines(run: Run) -> Iterator[tuple[str, str]]:
     if run.status == "ok":
         yield from _timing(run)
@@ -72,6 +91,7 @@ def lines(run: Run) -> Iterator[tuple[str, str]]:
         note = advice.thop_note(run)
         yield "GMACs", f"{number(run.macs / 1e9)} per sample" + (f"  ({note})" if note else "")
     yield from _resources(run)
+    yield from diagnosis(run)
     if run.first_loss is not None and run.final_loss is not None:
         yield (
             "Trained",

@@ -11,6 +11,7 @@ PART_NAMES = {
     "channels_last": "channels-last",
     "cudnn_benchmark": "cuDNN autotuning",
     "fused_optimizer": "fused optimizer",
+    "rewrite": "rewritten layers",
     "compile": "compiled",
     "cuda_graph": "CUDA graph",
 }
@@ -46,8 +47,8 @@ def shape(row: Row) -> str:
 
 def recipe(row: Row) -> str:
     parts = [PART_NAMES[part] for part in SWITCHES if row[part]]
-    if len(parts) == len(SWITCHES):
-        parts = ["all of --fast"]
+    if all(row[part] for part in SWITCHES if part != "rewrite"):
+        parts = ["--fast" if row["rewrite"] else "--fast without rewrites"]
     return ", ".join([row["precision"] or "precision unknown", *parts])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from trainspeed.record import Key, Run, comparison_key
@@ -32,11 +32,11 @@ def nearest(pools: Sequence[Pool], key: Key) -> Pool:
     return min(pools, key=distance)
 
 
-def find(run: Run, store: Store) -> Neighbours:
+def find(run: Run, store: Store, without: Collection[str] = ()) -> Neighbours:
     key, found = comparison_key(run.row()), Neighbours()
     workload = {"model_hash": [run.model_hash]} if run.model_hash else {"model": [run.model]}
     rows = store.rows({**workload, "mode": [run.mode], "input_size": [run.input_size]}, POOL_COLUMNS)
-    pools = pool(row for row in rows if row["id"] != run.id)
+    pools = pool(row for row in rows if row["id"] != run.id and row["id"] not in without)
     by_card: dict[str, list[Pool]] = {}
     for other in pools:
         if other.key.case() == key.case() and other.key.framework == key.framework:

@@ -145,6 +145,13 @@ class Store:
                         db.put(lacking)
             yield db
 
+    def own_rows(self, columns: Iterable[str]) -> list[dict[str, Any]]:
+        """The runs made on this machine, submitted ones included."""
+        if not (self.path.exists() or self.folder.is_dir()):
+            return []
+        ids = [runfile.id_in_name(name) for _, name in files_in(self.folder)]
+        return self.rows({"id": ids, "source": ["local", "community"]}, columns)
+
     def rows(self, where: Where | None = None, columns: Iterable[str] = COLUMNS) -> list[dict[str, Any]]:
         with self.open() as db:
             return db.rows(where, columns)

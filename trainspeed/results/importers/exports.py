@@ -19,7 +19,10 @@ from trainspeed.results.spreadsheet import unguard
 
 MAX_DATABASE_BYTES = 2 * 2**30
 # What a pooled or compared row has beyond a run's columns.
-DERIVED = ("runs", "run_ids", "throughput_min", "throughput_max", "speedup", "efficiency")
+DERIVED = (
+    *("runs", "run_ids", "throughput_min", "throughput_max", "speedup", "efficiency"),
+    *("rung", "gain", "payback_steps", "command", "code"),
+)
 PLACEHOLDER_ID = "r" + "0" * 15
 
 

@@ -1,0 +1,92 @@
+import shlex
+from dataclasses import replace
+
+import pytest
+from helpers import assert_lines_train, make_run
+
+import trainspeed
+from trainspeed import Config
+from trainspeed.jobs import tuning
+from trainspeed.report import takeaway
+
+# Ten times as fast with channels last. The sleeps decide the ladder; no figure is held to a clock.
+LIKES_CHANNELS_LAST = "time.sleep(0.1 if x.is_contiguous() else 0.01)"
+HELD = ["-b", 4, "--device", "cpu", "--threads", 1, "--precision", "stock", "--no-compile", "--no-fused-optimizer"]
+
+
+@pytest.fixture
+def short(monkeypatch):
+    monkeypatch.setattr(tuning, "TRIAL_S", 0.3)
+    monkeypatch.setattr(tuning, "CONFIRM_S", 0.3)
+
+
+def test_the_winner_is_confirmed_and_its_command_and_lines_work(cli, model_file, short):
+    result = cli("tune", "-m", model_file(LIKES_CHANNELS_LAST), *HELD, "--json")
+    assert [row["rung"] for row in result.rows] == ["start", "+ channels-last", "confirmed"]
+    stock, _, winner = result.rows
+    assert [run.id for run in trainspeed.load_runs()] == [stock["id"], winner["id"]]
+    again = cli(*shlex.split(winner["command"])[2:], "--steps", 2, "--json").row
+    assert (again["channels_last"], again["batch_size"], again["threads"]) == (True, 4, 1)
+    assert_lines_train(winner["code"])
+
+
+def test_a_faster_recipe_that_trains_differently_is_rejected(cli, model_file, short):
+    result = cli("tune", "-m", model_file(f"{LIKES_CHANNELS_LAST}\nx = x if x.is_contiguous() else -x"), *HELD)
+    assert "Not kept: channels-last: it does not train like the eager model" in result.out
+    assert result.status == 0 and "--channels-last" not in result.out
+
+
+def test_a_compile_that_outlasts_the_budget_is_ended(cli, model_file, short, monkeypatch):
+    monkeypatch.setattr(tuning, "COMPILE_GUESS_S", 0)
+    path = model_file(extra="torch.compile = lambda *_, **__: time.sleep(600)")
+    held = [word for word in HELD if word != "--no-compile"]
+    assert "Not kept: compile: " in cli("tune", "-m", path, *held, "--no-channels-last", "--budget", 6).out
+
+
+def test_the_lines_for_every_cpu_part_train():
+    parts = {"channels_last": True, "fused_optimizer": True, "rewrite": True, "clip": 5.0}
+    assert_lines_train(takeaway.code(make_run(device_type="cpu", precision="fp16", lr=0.05, **parts)))
+    assert_lines_train(takeaway.code(make_run(device_type="cpu", precision="bf16", compile=True)))
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """Runs the search on a made-up card, whose host needs 10 ms a step unless a graph replays it."""
+    tried = []
+
+    def measure(config, *_):
+        tried.append(config)
+        if config.batch_size > 300:
+            return replace(make_run(), status="oom", error="Out of memory.", throughput=None)
+        device = 0.002 + config.batch_size * 1e-4 / (2 if config.precision == "bf16" else 1) / (
+            1.5 if config.compile else 1
+        )
+        device *= 1 if not config.channels_last else 0.8 if config.compile else 1.1
+        host = 0 if config.cuda_graph else 0.01
+        limit = "host" if host > device else "device"
+        return make_run(max(host, device), batch_size=config.batch_size, limited_by=limit, details={"warmup": []})
+
+    def plan(self):
+        self.machine = {"device": "Card", "device_type": "cuda", "half": "bf16", "tf32": True}
+        self.counts = {"default_optimizer": "sgd", "rewritable": True}
+        self.config = tuning.recipe.resolve(self.asked, self.machine, {})
+
+    monkeypatch.setattr(tuning, "measure", measure)
+    monkeypatch.setattr(tuning.Case, "plan", plan)
+    monkeypatch.setattr(tuning.Tuner, "_disagreement", lambda *_: None)
+    return tried
+
+
+def test_the_order_of_the_search(simulated):
+    result = tuning.Tuner(Config(), False, None).tune(1000)
+    ladder = [tuning.describe(trial.change) for trial in result.ladder[1:]]
+    assert ladder == ["cuda-graph", "bf16", "batch 128", "batch 256", "compile + rewrite", "channels-last"]
+    assert result.holds and simulated[-1] == replace(result.ladder[-1].config, max_time=simulated[-1].max_time)
+
+
+def test_what_is_named_is_held_and_a_small_budget_skips_compiling(simulated):
+    result = tuning.Tuner(Config(batch_size=32, precision="fp32"), True, None).tune(15)
+    assert {(config.batch_size, config.precision, bool(config.compile)) for config in simulated} == {
+        (32, "fp32", False)
+    }
+    assert "too little of the budget" in result.rejected[-1].rejected

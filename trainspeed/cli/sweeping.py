@@ -1,0 +1,129 @@
+"""Run many cases one after another, saving each as it ends."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from trainspeed import registry
+from trainspeed.cli import terminal
+from trainspeed.cli.outcome import Outcome
+from trainspeed.cli.progress import ProgressDisplay
+from trainspeed.config import LARGEST
+from trainspeed.errors import InputError, UnusableMachine
+from trainspeed.jobs import sweep
+from trainspeed.jobs.workers import Launcher
+from trainspeed.record import Row, Run
+from trainspeed.report import advice, card, overview, words
+from trainspeed.results.pooling import POOL_COLUMNS
+
+
+def _settings(case: sweep.Planned) -> dict[str, object]:
+    config, model = case.config, registry.resolve(case.config.model)
+    return {
+        "model": model.name,
+        "batch_size": LARGEST if case.wants_largest else config.batch_size,
+        "input_size": config.input_size or model.size,
+        "mode": config.mode,
+        "precision": config.precision or ("fast" if config.fast else "stock"),
+    }
+
+
+def _name(case: sweep.Planned) -> str:
+    model, batch, size, mode, precision = _settings(case).values()
+    return f"{model} {batch} x {size or 'its own size'}, {mode}, {precision}"
+
+
+class Sweep:
+    def __init__(
+        self, cases: Sequence[sweep.Planned], launcher: Launcher, display: ProgressDisplay, outcome: Outcome
+    ) -> None:
+        self.waiting, self.launcher, self.display, self.outcome = list(cases), launcher, display, outcome
+        self.earlier: list[Row] = []
+
+    def skip_done(self) -> None:
+        store = self.outcome.store
+        rows = store.own_rows(POOL_COLUMNS)
+        searched = rows and any(case.wants_largest for case in self.waiting)
+        runs = store.runs({"id": [row["id"] for row in rows]}) if searched else []
+        done = sweep.Done(list(rows), {run.id for run in runs if run.details.get("largest_batch")}, self.launcher)
+        self.display.phase("Looking for finished cases")
+        cases, self.waiting = self.waiting, []
+        for index, case in enumerate(cases):
+            self.display.progress(index / len(cases))
+            try:
+                row = done.find(case)
+            except UnusableMachine:
+                raise
+            except InputError:  # The case reports it when its turn comes.
+                row = None
+            if row:
+                self.earlier.append(row)
+            else:
+                self.waiting.append(case)
+        self.display.clear()
+        terminal.note(f"Skipping {len(self.earlier)} of {words.count(len(cases), 'case')}, already done here.")
+
+    def list_cases(self) -> None:
+        for case in self.waiting:
+            if self.outcome.as_json:
+                terminal.print_json(_settings(case))
+            else:
+                terminal.say(_name(case))
+        terminal.note(f"{words.count(len(self.waiting), 'case')} would run.")
+
+    def run(self) -> None:
+        runs: list[Run] = []
+        self.display.is_terse, ends = True, [time.monotonic()]
+        try:
+            for index, case in enumerate(self.waiting):
+                self.display.title = f"{self._position(index, ends)} {_name(case)}"
+                try:
+                    runs.append(sweep.run_case(case, self.launcher, self.display))
+                except UnusableMachine:
+                    raise
+                except InputError as error:
+                    self.display.clear()
+                    terminal.error(f"Left out {_name(case)}: {error}")
+                    self.outcome.exit_status = 1
+                else:
+                    self.display.clear()
+                    self.outcome.report_briefly(runs[-1], self._position(index, [*ends, time.monotonic()]))
+                ends.append(time.monotonic())
+        except KeyboardInterrupt:
+            self.display.clear()
+            if runs and self.outcome.saves:
+                terminal.note(f"Saved {words.count(len(runs), 'run')}; add --resume to go on from here.")
+            raise
+        if not runs and self.waiting:
+            raise InputError("None of the cases can run.")
+        if not self.outcome.as_json:
+            self._close(runs)
+
+    def _position(self, index: int, ends: list[float]) -> str:
+        done, left = len(ends) - 1, ""
+        if 0 < done < len(self.waiting):
+            # The first case also paid for the framework's import.
+            each = (ends[-1] - ends[1]) / (done - 1) if done > 1 else ends[1] - ends[0]
+            minutes, seconds = divmod(round(each * (len(self.waiting) - done)), 60)
+            left = f", {minutes}:{seconds:02d} left"
+        return f"[{index + 1}/{len(self.waiting)}{left}]"
+
+    def _close(self, runs: list[Run]) -> None:
+        terminal.print_table(overview.HEADER, overview.cells([*self.earlier, *(r.row() for r in runs)]), range(1, 5))
+        for run in runs:
+            if run.details.get("profile"):
+                terminal.say(words.case(run.row()), "bold")
+                terminal.print_pairs(card.diagnosis(run))
+        # Each kind of warning once, with the advice for its first case.
+        first: dict[str, str] = {}
+        for run in runs:
+            for name, text in advice.warnings(run):
+                first.setdefault(name, f"{name}, as in {run.model} {words.shape(run.row())}: {text}")
+        terminal.print_pairs((("Warning", text) for text in first.values()), "yellow")
+        own = {run.id for run in runs}
+        if places := list(overview.placement([(run, self.outcome.nearest(run, own)) for run in runs])):
+            terminal.say()
+            terminal.print_table(["Against", "Yours is", "Range", "Cases", ""], places, range(1, 4))
+        if runs and self.outcome.saves and self.outcome.store_works:
+            terminal.say(f"Saved {words.count(len(runs), 'run')} in {terminal.shown(self.outcome.store.path)}.")

@@ -1,0 +1,59 @@
+"""A suite is a TOML file: `[defaults]`, and a `[[case]]` for each case or grid."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from trainspeed import paths, registry
+from trainspeed.errors import InputError
+from trainspeed.results.importers.source import decode, read_bytes
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+BUILT_IN = paths.PACKAGE / "suites"
+
+
+def _find(name: str) -> Path:
+    names = {path.stem: path for path in BUILT_IN.glob("*.toml")}
+    if name not in names and not Path(name).is_file():
+        raise InputError(f"--suite takes a TOML file or one of {', '.join(sorted(names))}; there is no {name!r}.")
+    return names.get(name) or Path(name)
+
+
+def _beside(path: Path, model: Any) -> Any:
+    """A model file's path counts from the suite's folder."""
+    if isinstance(model, list):
+        return [_beside(path, each) for each in model]
+    return str(path.parent / Path(model).expanduser()) if isinstance(model, str) and registry.is_file(model) else model
+
+
+def load(name: str, keys: Collection[str]) -> list[tuple[str, dict[str, Any]]]:
+    """Each case's place, for messages, and its settings with the defaults filled in."""
+    path = _find(name)
+    try:
+        document = tomllib.loads(decode(path, read_bytes(path)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+    defaults, cases = document.pop("defaults", {}), document.pop("case", None)
+    if not isinstance(defaults, dict) or not isinstance(cases, list) or not cases:
+        raise InputError(f"{path} needs at least one [[case]], and may have one [defaults]; see docs/sweeps.md.")
+    if document:
+        raise InputError(f"{path}: {min(document)!r} stands outside [defaults] and [[case]]; move it into one.")
+    loaded = []
+    for number, case in enumerate(cases, 1):
+        place = f"{path}, case {number}"
+        if not isinstance(case, dict):
+            raise InputError(f"{place} must be a [[case]] table.")
+        settings = {key.replace("-", "_").casefold(): value for part in (defaults, case) for key, value in part.items()}
+        if unknown := settings.keys() - set(keys):
+            raise InputError(f"{place}: there is no option {min(unknown)!r}; docs/measuring.md lists them.")
+        if "model" in settings:
+            settings["model"] = _beside(path, settings["model"])
+        loaded.append((place, settings))
+    return loaded

@@ -1,0 +1,48 @@
+"""The closing table of a sweep, and where its device stands among the others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
+
+from trainspeed.record import Row, Run
+from trainspeed.report import labels, words
+from trainspeed.results.neighbours import Neighbours
+from trainspeed.results.pooling import interval
+
+HEADER = ("Case", "Samples/s", "±", "Step ms", "Memory", "Notes")
+
+
+def cells(rows: Sequence[Row]) -> list[list[str]]:
+    title, names = labels.split(rows, always=["model"], never=["method"])
+    lines = [[title]]
+    for row, name in zip(rows, names, strict=True):
+        figures = [""] * 4
+        if speed := row["throughput"]:
+            margin = max(abs(end / speed - 1) for end in interval(row))
+            memory = words.memory(row["peak_memory_bytes"]) if row["peak_memory_bytes"] else ""
+            figures = [
+                words.number(speed, 4),
+                f"{margin:.1%}" * bool(row["ci_low_s"]),
+                words.number(1000 * row["step_time_s"], 4),
+                memory,
+            ]
+        lines.append([name, *figures, " ".join([row["status"]] * (row["status"] != "ok") + row["flags"])])
+    return lines
+
+
+def placement(found: Sequence[tuple[Run, Neighbours]]) -> Iterator[list[str]]:
+    """For each device with runs of the same cases: its speed against ours, as a geometric mean."""
+    ratios: dict[str, list[float]] = {}
+    inexact = set()
+    for run, near in found:
+        for pool in [*near.same_card[:1], *near.other_cards]:
+            assert run.throughput
+            name = labels.device(pool.row) + " (earlier runs)" * (pool in near.same_card)
+            ratios.setdefault(name, []).append(run.throughput / pool.throughput)
+            if pool.key.batch_size != run.batch_size:
+                inexact.add(name)
+    for name, values in sorted(ratios.items(), key=lambda pair: geometric_mean(pair[1])):
+        spread = f"{words.number(min(values))} to {words.number(max(values))}" if len(values) > 1 else ""
+        note = "some at another batch size" if name in inexact else ""
+        yield [name, f"{words.number(geometric_mean(values))} x", spread, str(len(values)), note]
