@@ -52,7 +52,8 @@ def main() -> None:
         figure = f"{ours:,.0f} images/s {row['flags']} against timm's {theirs:,.0f}, {ours / theirs:.3f} x"
         verdict(name, figure, f"{bar} x", ours / theirs >= bar)
         if model == "ResNet50" and int(batch_size) >= 256:
-            verdict("  as the best batch", f"{ours:,.0f}", "6,300, or 1.15 x", ours >= min(6300, 1.15 * theirs))
+            met = ours >= 1.15 * theirs or ("H100" in row["device"] and ours >= 6300)
+            verdict("  as the best batch", f"{ours:,.0f}", "1.15 x, or 6,300 on an H100", met)
         verdict("  all but sampling, second time", f"{start_up:.1f} s", "at most 25 s", start_up <= 25)
 
 

@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 import math
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -53,52 +55,21 @@ class Stem(nn.Conv2d):
         return functional.conv2d(images.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), self.bias)
 
 
-class _Pool(torch.autograd.Function):
-    """3 x 3 max pooling with stride 2 and padding 1, of an image with even sides and its channels last."""
-
-    @staticmethod
-    def forward(ctx: Any, images: Tensor) -> Tensor:
-        padded = functional.pad(images, (0, 0, 1, 0, 1, 0), value=-math.inf)
-        height, width = images.shape[1:3]
-        best = padded[:, :height:2, :width:2]
-        winner = torch.zeros_like(best, dtype=torch.int8)
-        for place in range(1, 9):
-            row, column = divmod(place, 3)
-            value = padded[:, row : row + height - 1 : 2, column : column + width - 1 : 2]
-            wins = (value > best) | value.isnan()  # as in PyTorch, the first of equals wins
-            best, winner = torch.where(wins, value, best), torch.where(wins, place, winner)
-        ctx.save_for_backward(winner)
-        return best
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        """Each 2 x 2 square of the image lies in the same four windows, so no index needs computing."""
-        count, height, width, channels = gradient.shape
-        gradient, winner = (functional.pad(t, (0, 0, 0, 1, 0, 1)) for t in (gradient, *ctx.saved_tensors))
-        odd = torch.arange(2, device=gradient.device, dtype=torch.int8)
-        total = gradient.new_zeros(())
-        for down, across in ((0, 0), (0, 1), (1, 0), (1, 1)):
-            row, column = (odd + 1 - 2 * down).view(2, 1, 1, 1), (odd + 1 - 2 * across).view(2, 1)
-            place = torch.where((row >= 0) & (column >= 0), 3 * row + column, -1)
-            window = (slice(None), slice(down, down + height), None, slice(across, across + width), None)
-            total = total + torch.where(winner[window] == place, gradient[window], 0)
-        return total.reshape(count, 2 * height, 2 * width, channels)
-
-
 class Pool(nn.MaxPool2d):
-    """The pooling after a ResNet's stem, with a backward pass that compiles to plain vector loads."""
+    """The pooling after a ResNet's stem, by the kernels of `pool_kernels`."""
 
     @staticmethod
     def suits(layer: nn.Module) -> bool:
         if type(layer) is not nn.MaxPool2d or layer.ceil_mode or layer.return_indices:
             return False
         shape = [_pair(value) for value in (layer.kernel_size, layer.stride, layer.padding, layer.dilation)]
-        return shape == [(3, 3), (2, 2), (1, 1), (1, 1)]
+        return shape == [(3, 3), (2, 2), (1, 1), (1, 1)] and find_spec("triton") is not None
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dim() != 4 or input.shape[2] % 2 or input.shape[3] % 2 or not input.requires_grad:
+        is_even = input.dim() == 4 and input.shape[2] % 2 == input.shape[3] % 2 == 0
+        if not (is_even and input.is_cuda and input.requires_grad) or input.dtype == torch.float64:
             return super().forward(input)
-        return _Pool.apply(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return torch.ops.trainspeed.pool(input.permute(0, 2, 3, 1))[0].permute(0, 3, 1, 2)
 
 
 class SelfAttention(nn.MultiheadAttention):
@@ -131,6 +102,8 @@ def candidates(model: nn.Module) -> list[tuple[nn.Module, type[nn.Module]]]:
 
 def rewrite(model: nn.Module) -> nn.Module:
     for layer, kind in candidates(model):
+        if kind is Pool:
+            import_module("trainspeed.measure.pool_kernels")  # registers the operator
         layer.__class__ = kind
     return model
 

@@ -25,16 +25,11 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
 
-def set_backend_flags(config: Config, users_code: bool) -> None:
+def set_backend_flags(config: Config) -> None:
     """`stock` leaves PyTorch's defaults: TF32 for convolutions, IEEE fp32 for matrix products."""
     if config.precision in ("fp32", "tf32"):
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = config.precision == "tf32"
     torch.backends.cudnn.benchmark = bool(config.cudnn_benchmark)
-    if config.rewrite and not users_code:
-        # The compiler does not cache graphs with custom autograd functions, as it cannot see them change.
-        # Ours changes only with this package, and each version has its own cache folder.
-        with contextlib.suppress(AttributeError):
-            torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
 
 
 class Step:
@@ -46,7 +41,7 @@ class Step:
         self.model = workload.build(config.input_size, config.num_classes, device)
         self.model.train(config.mode != "infer")
         self.inputs, self.target = workload.batch(config.batch_size, config.input_size, config.num_classes, device)
-        set_backend_flags(config, workload.is_users)  # after the model file, which may have set them its own way
+        set_backend_flags(config)  # after the model file, which may have set them its own way
         if config.rewrite:
             rewrites.rewrite(self.model)
         if config.channels_last:
