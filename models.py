@@ -17,6 +17,8 @@ class Model(NamedTuple):
 # every EfficientNet and SwinV2 has 224 here, although torchvision's weights were trained at other sizes.
 MODELS = {
     "AlexNet": Model("classifier.py", "alexnet", 224),
+    "BERT_base": Model("bert.py", "bert_base", 128),
+    "BERT_large": Model("bert.py", "bert_large", 128),
     "ConvNeXt_t": Model("classifier.py", "convnext_tiny", 224),
     "ConvNeXt_s": Model("classifier.py", "convnext_small", 224),
     "ConvNeXt_b": Model("classifier.py", "convnext_base", 224),
@@ -98,6 +100,7 @@ MODELS = {
     "VIT_l_16": Model("vit.py", "vit_l_16", 224),
     "VIT_l_32": Model("vit.py", "vit_l_32", 224),
     "VIT_h_14": Model("vit.py", "vit_h_14", 224),
+    "WideDeep": Model("wide_deep.py", "wide_deep", 26),
     "WideResNet50": Model("classifier.py", "wide_resnet50_2", 224),
     "WideResNet101": Model("classifier.py", "wide_resnet101_2", 224),
 }

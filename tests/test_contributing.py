@@ -74,6 +74,16 @@ def test_forget_removes_the_row_and_the_file(cli):
     assert load_runs() == [kept] and len(list(Store().folder.iterdir())) == 1
 
 
+def test_an_import_with_no_device_can_be_corrected(cli, tmp_path):
+    Store().save(make_run(device="unknown"))
+    (tmp_path / "stats.txt").write_text(
+        (ROOT / "tests/data/speed-stats.txt").read_text("utf-8").split("\n", 2)[2], "utf-8"
+    )
+    assert "no device for 6 runs" in cli("import", "stats.txt").out
+    assert len(cli("forget", "--device", "unknown", "--json").rows) == 6
+    assert [run.source for run in load_runs()] == ["local"]
+
+
 class Clone:
     def __init__(self, path):
         self.path = path
@@ -125,6 +135,8 @@ def test_contributions_merge_and_reach_everyone(tmp_path):
         assert "all pass" in clone.tool("validate")
         origin.git("merge", "--no-edit", steps[0].split()[-1])
     assert "not yet submitted" in first.tool("submit", status=2)
+    first.git("switch", "main")
+    assert "Wrote 1 file" in first.tool("submit")
     third.git("pull", "--ff-only")
     assert third.sources() == expected
 

@@ -233,3 +233,10 @@ def test_another_database_comes_over_whole_and_is_left_untouched(cli, tmp_path):
     assert len(cli("import", "other.db", "other.db", "--json").rows) == 1
     assert load_runs()[0].samples == run.samples
     assert (tmp_path / "other.db").read_bytes() == (tmp_path / "before").read_bytes()
+
+
+def test_our_own_runs_do_not_come_back_from_the_legacy_table(cli):
+    for time in (0.123456, 0.0047812):
+        Store().save(make_run(time, torchvision_version="0.26.0+cu130"))
+    cli("plot", "--legacy", "--out", "old.md")
+    assert "0 new, 2 already there" in cli("import", "old.md").out

@@ -100,11 +100,12 @@ def test_compare_sets_only_like_beside_like(cli, drawn):
         ("-b 7", "Available: 1, 2, 4"),
         ("-m VGG13BN --device P40", "1 implausible"),
         ("--baseline RTX", "fits several devices"),
-        ("--history --source published", "has a date"),
+        ("--history --source published", "two dated runs"),
         ("--scaling -m AlexNet", "ran on several devices"),
         ("--run zzz", "No run has the id"),
         ("--out chart.bmp", ".png, .svg, .pdf"),
         ("--table csv --out results.db", "must name a file"),
+        ("--html shipped.db", "is a file"),
         ("--batch --table md", "no table"),
     ],
 )

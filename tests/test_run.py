@@ -180,3 +180,9 @@ def test_doctor(cli):
     result = cli("doctor")
     assert result.status == 0 and "torch 2." in result.out and "CPU thread" in result.out
     assert "uuid" not in json.dumps(cli("doctor", "--json").row)
+
+
+def test_lazy_layers(quick):
+    extra = "def build(size, n): return nn.Sequential(nn.Flatten(), nn.LazyLinear(n))"
+    row = quick("--fused-optimizer", extra=extra).row
+    assert (row["status"], row["params"]) == ("ok", 1930)

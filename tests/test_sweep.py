@@ -123,3 +123,11 @@ def test_overlapping_kernels_count_once():
     from trainspeed.measure.profiling import covered
 
     assert covered([(5, 6), (0, 3), (1, 2), (2, 4)]) == 5
+
+
+def test_resume_tries_a_diverged_case_again_and_keeps_the_status_of_one_that_does_not_fit(quick):
+    forward = "if len(x) == 9: raise MemoryError"
+    extra = "def make_optimizer(p): return torch.optim.SGD(p, lr=0.0)"
+    assert [row["status"] for row in quick("-b", "4,9", forward=forward, extra=extra).rows] == ["invalid", "oom"]
+    result = quick("-b", "4,9", "--lr", 0.1, "--resume", forward=forward, extra=extra)
+    assert (shapes(result, "batch_size", "status"), result.status) == ([(4, "ok")], 1)

@@ -90,3 +90,12 @@ def test_what_is_named_is_held_and_a_small_budget_skips_compiling(simulated):
         (32, "fp32", False)
     }
     assert "too little of the budget" in result.rejected[-1].rejected
+
+
+def test_a_retry_that_finds_no_time_keeps_the_measured_verdict(simulated, monkeypatch):
+    judge = tuning.Tuner._judge
+    monkeypatch.setattr(
+        tuning.Tuner, "_judge", lambda self, t: "no time" if self.best.config.compile else judge(self, t)
+    )
+    reasons = [(tuning.describe(t.change), t.rejected) for t in tuning.Tuner(Config(), True, None).tune(1000).rejected]
+    assert [reason[:13] for name, reason in reasons if name == "channels-last"] == ["no clear gain"]

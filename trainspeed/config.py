@@ -14,7 +14,8 @@ OPTIMIZERS = ("sgd", "adam", "adamw")
 SWITCHES = ("channels_last", "cudnn_benchmark", "fused_optimizer", "rewrite", "compile", "cuda_graph")
 
 LARGEST = "max"  # as a batch size
-TRAINING_ONLY = ("optimizer", "lr", "clip", "fused_optimizer")
+TRAINING_ONLY = ("optimizer", "lr", "clip", "fused_optimizer", "accumulation", "strategy", "compression")
+PARALLEL_ONLY = ("strategy", "compression", "sync_bn")
 
 WEEK = 7 * 24 * 3600
 WHOLE_LIMITS = {
@@ -22,6 +23,8 @@ WHOLE_LIMITS = {
     "input_size": (1, 16_384),
     "num_classes": (2, 1_000_000),
     "threads": (1, 1024),
+    "procs": (1, 256),
+    "accumulation": (1, 10_000),
     "steps": (1, 10_000_000),
     "warmup": (0, 1_000_000),
     "repeats": (1, 100),
@@ -35,7 +38,13 @@ REAL_LIMITS = {
     "timeout": WEEK,
     "price_per_hour": 1_000_000,
 }
-CHOICES = {"mode": MODES, "precision": PRECISIONS, "optimizer": OPTIMIZERS}
+CHOICES = {
+    "mode": MODES,
+    "precision": PRECISIONS,
+    "optimizer": OPTIMIZERS,
+    "strategy": ("ddp", "fsdp"),
+    "compression": ("fp16", "bf16"),
+}
 MAX_LABEL = 200
 
 
@@ -78,6 +87,12 @@ class Config:
     compile: bool | None = None
     cuda_graph: bool | None = None
 
+    procs: int | None = None
+    strategy: str | None = None
+    accumulation: int | None = None
+    compression: str | None = None
+    sync_bn: bool | None = None
+
     steps: int | None = None
     warmup: int | None = None
     max_time: float = 15.0
@@ -106,12 +121,12 @@ class Config:
         for name, choices in CHOICES.items():
             if self._given(name) and (value := getattr(self, name)) not in choices:
                 raise InputError(f"{option(name)} must be one of {', '.join(choices)}, not {value!r}.")
-        for name in ("fast", "profile", *SWITCHES):
+        for name in ("fast", "profile", "sync_bn", *SWITCHES):
             if self._given(name) and not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{option(name)} must be true or false, not {value!r}.")
         if not isinstance(self.model, str) or not self.model.strip():
             raise InputError("--model needs a name or a .py file; the `models` command lists the names.")
-        if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d{1,3})?", str(self.device)):
+        if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d{1,3})?|cuda(:\d{1,3})(,\d{1,3})+", str(self.device)):
             raise InputError(f"--device must be auto, cpu, mps, cuda[:N] or xpu[:N], not {self.device!r}.")
         if self.label is not None and not (
             isinstance(self.label, str) and len(self.label) <= MAX_LABEL and self.label.isprintable()
@@ -119,6 +134,9 @@ class Config:
             raise InputError(f"--label must be one line of at most {MAX_LABEL} printable characters.")
 
     def _check_combinations(self) -> None:
+        cards = self.device.partition(":")[2].split(",")
+        if len(cards) > 1 and (len(set(cards)) != len(cards) or self.procs != len(cards)):
+            raise InputError(f"--device {self.device} must name each of the --procs {self.procs or 1} GPUs once.")
         if self.steps and self.duration:
             raise InputError("--steps and --duration both say when to stop; give one of them.")
         if self.mode != "train":

@@ -20,12 +20,10 @@ def data_folder() -> Path:
     return platformdirs.user_data_path("trainspeed", appauthor=False)
 
 
-def compile_cache() -> Path:
+def cache_folder() -> Path:
     import platformdirs
 
-    from trainspeed import __version__
-
-    folder = platformdirs.user_cache_path("trainspeed", appauthor=False) / f"compiled-{__version__}"
+    folder = platformdirs.user_cache_path("trainspeed", appauthor=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:  # no home folder, as in some containers

@@ -79,6 +79,11 @@ class Run:
     world_size: int = 1
     nodes: int | None = None
     devices_per_node: int | None = None
+    backend: str | None = None
+    strategy: str | None = None
+    accumulation: int | None = None
+    compression: str | None = None
+    sync_bn: bool | None = None
     workers: int | None = None
     pipeline: str | None = None
     method: str = OWN_METHOD
@@ -105,6 +110,8 @@ class Run:
     forward_s: float | None = None
     backward_s: float | None = None
     update_s: float | None = None
+    communication_s: float | None = None
+    all_reduce_bytes_per_s: float | None = None
 
     params: int | None = None
     macs: int | None = None
@@ -137,6 +144,11 @@ class Run:
 
     samples: tuple[Sample, ...] = field(default=(), repr=False)
     details: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+
+    @property
+    def samples_per_step(self) -> int:
+        """Over all devices and accumulated batches."""
+        return (self.batch_size or 0) * self.world_size * (self.accumulation or 1)
 
     def row(self) -> dict[str, Any]:
         """The flat form: a row of the table `runs`, and what --json prints."""
@@ -191,6 +203,10 @@ class Key(NamedTuple):
     world_size: int
     nodes: int | None
     devices_per_node: int | None
+    strategy: str | None
+    accumulation: int | None
+    compression: str | None
+    sync_bn: bool | None
     workers: int | None
     pipeline: str | None
     threads: int | None

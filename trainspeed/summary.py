@@ -71,14 +71,14 @@ def with_rates(run: Run) -> Run:
     """Adds what follows from the step time: throughput, arithmetic rate, cost and energy."""
     if not run.step_time_s or not run.batch_size:
         return run
-    throughput = run.batch_size * run.world_size / run.step_time_s
+    throughput = run.samples_per_step / run.step_time_s
     flops = FLOPS_PER_MAC.get(run.mode, 0) * (run.macs or 0)
     # Money and energy are spent during stalls too, so they go by total time.
-    sustained = run.batch_size * run.world_size / (run.mean_step_time_s or run.step_time_s)
+    sustained = run.samples_per_step / (run.mean_step_time_s or run.step_time_s)
     return replace(
         run,
         throughput=throughput,
         tflops=flops * throughput / 1e12 or None,
         cost_per_million=run.price_per_hour and run.price_per_hour / 3600 / sustained * 1e6,
-        joules_per_sample=run.power_w and run.power_w / sustained,
+        joules_per_sample=run.power_w and run.power_w * run.world_size / sustained,  # The power is one card's.
     )

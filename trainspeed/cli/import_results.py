@@ -34,8 +34,9 @@ def main(args: argparse.Namespace) -> int:
             say(f"Skipped: {report.skipped}.")
         elif len(reports) <= MOST_LISTED:
             say(f"{report.path}: {len(report.added):,} new, {report.known:,} already there")
-        if intake.lacks_device(report):
-            say(f"{report.path} names no device, so its runs are `unknown` and unranked; --device names one.")
+        if unnamed := intake.without_device(report):
+            say(f"{report.path} names no device for {count(unnamed, 'run')}, which are `unknown` and unranked.")
+            say("To name it: `forget --device unknown`, then import again with --device.")
     if implausible := sum("implausible" in run.flags for run in added):
         say(f"Flagged {count(implausible, 'run')} `implausible`: faster than the card can be.")
     if args.json:

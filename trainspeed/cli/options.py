@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
+from trainspeed import registry
 from trainspeed.config import LARGEST, MODES, OPTIMIZERS, PRECISIONS, Config, option
 from trainspeed.errors import InputError
 
@@ -72,7 +73,7 @@ def add_case(parser: argparse.ArgumentParser, *, sweeps: bool = True) -> None:
     add("--num-classes", type=whole, metavar="N", help="default: 10")
     add("--mode", type=listed(str.lower), help=f"{', '.join(MODES)} (default: train)")
     add("--device", type=str.lower, help="cuda[:N], mps, xpu[:N] or cpu (default: the best available)")
-    add("--gpu_ids", "--gpu-ids", metavar="N", help="the same as --device cuda:N")
+    add("--gpu_ids", "--gpu-ids", metavar="N,N", help="the same as --device cuda:N; several make a rank each")
     add("--threads", type=whole, metavar="N", help="CPU threads (default: the framework's choice)")
     add("--optimizer", type=str.lower, help=f"{', '.join(OPTIMIZERS)} (default: the model's own, or sgd)")
     add("--lr", type=real, metavar="X", help="default: 0.01 for sgd, 0.001 for adam and adamw")
@@ -92,6 +93,18 @@ def add_case(parser: argparse.ArgumentParser, *, sweeps: bool = True) -> None:
     )
     for name, text in SWITCH_HELP.items():
         add(option(name), action=argparse.BooleanOptionalAction, help=text)
+
+
+def add_parallel(parser: argparse.ArgumentParser, *, ladder: bool = False) -> None:
+    add = parser.add_argument_group("several devices").add_argument
+    if ladder:
+        add("--procs", type=listed(whole), default=[1, 2], metavar="N,N", help="ranks at each rung (default: 1,2)")
+    else:
+        add("--procs", type=whole, metavar="N", help="N ranks on this machine; across machines use torchrun")
+    add("--strategy", type=str.lower, help="ddp or fsdp (default: ddp)")
+    add("--accumulation", type=whole, metavar="N", help="accumulate the gradients of N batches for each update")
+    add("--compression", type=str.lower, metavar="TYPE", help="send gradients as fp16 or bf16")
+    add("--sync-bn", action="store_true", default=None, help="take BatchNorm's statistics over all ranks")
 
 
 def add_timing(parser: argparse.ArgumentParser) -> None:
@@ -135,9 +148,12 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
     if getattr(args, "gpu_ids", None) is not None:
         if "device" in given:
             raise InputError("--gpu_ids and --device both name the device; give one of them.")
-        if not args.gpu_ids.strip().isdecimal():
-            raise InputError(f"--gpu_ids takes the number of one GPU, such as 0, not {args.gpu_ids!r}.")
-        given["device"] = f"cuda:{int(args.gpu_ids)}"
+        cards = args.gpu_ids.replace(",", " ").split()
+        if not cards or not all(card.isdecimal() for card in cards):
+            raise InputError(f"--gpu_ids takes the numbers of GPUs, such as 0 or 0,1, not {args.gpu_ids!r}.")
+        given["device"] = f"cuda:{','.join(cards)}"
+    if "," in given.get("device", ""):
+        given.setdefault("procs", given["device"].count(",") + 1)
     return given
 
 
@@ -149,4 +165,8 @@ def one_case(args: argparse.Namespace, command: str) -> dict[str, Any]:
             if len(value) > 1 or value[0] == LARGEST:
                 raise InputError(f"`{command}` takes one plain value for {option(name)}.")
             given[name] = value[0]
+    if "model" in given:
+        given["model"], *others = registry.select(given["model"])
+        if others:
+            raise InputError(f"`{command}` takes one model.")
     return given

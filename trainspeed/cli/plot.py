@@ -58,6 +58,8 @@ def _settle(args: argparse.Namespace) -> None:
         raise InputError("--baseline goes with the --compare chart only.")
     if (args.raw or args.legacy) and args.view != "compare":
         raise InputError(f"--raw and --legacy do not go with --{args.view}.")
+    if args.html and os.path.isfile(args.html):
+        raise InputError(f"--html {args.html} is a file; name a folder.")
     if args.html and args.out:
         raise InputError("--html names its own folder; drop --out.")
     if args.out and not os.path.isdir(args.out.parent):

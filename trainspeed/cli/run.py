@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
+from collections.abc import Iterator
 
 from trainspeed import registry
 from trainspeed.cli import options
 from trainspeed.errors import InputError
-from trainspeed.jobs import sweep
+from trainspeed.jobs import sweep, teams
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_case(parser)
+    options.add_parallel(parser)
     options.add_timing(parser)
     group = parser.add_argument_group("sweeps and diagnosis")
     group.add_argument("--suite", metavar="NAME", help="quick, published, or a TOML file; other options override it")
@@ -32,6 +36,8 @@ def _cases(args: argparse.Namespace) -> list[sweep.Planned]:
     only = registry.select(given.pop("model")) if "model" in given else None
     cases = []
     for place, settings in suite.load(args.suite, sweep.FIELDS):
+        if given.keys() & {"steps", "duration"}:
+            settings = {name: value for name, value in settings.items() if name not in ("steps", "duration")}
         try:
             cases += [case for case in sweep.grid(settings | given) if not only or case.config.model in only]
         except InputError as error:
@@ -39,6 +45,16 @@ def _cases(args: argparse.Namespace) -> list[sweep.Planned]:
     if not cases:
         raise InputError(f"The suite {args.suite} has no case for -m {args.model}.")
     return list(dict.fromkeys(cases))
+
+
+@contextlib.contextmanager
+def _only_rank_0_prints() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if not teams.is_first_rank():
+            nowhere = stack.enter_context(open(os.devnull, "w"))
+            stack.enter_context(contextlib.redirect_stdout(nowhere))
+            stack.enter_context(contextlib.redirect_stderr(nowhere))
+        yield
 
 
 def main(args: argparse.Namespace) -> int:
@@ -50,8 +66,11 @@ def main(args: argparse.Namespace) -> int:
     from trainspeed.cli.sweeping import Sweep
     from trainspeed.jobs.workers import Launcher
 
+    if args.resume and teams.under_torchrun():
+        raise InputError("--resume does not work under torchrun, whose nodes may not see the same database.")
+    args.no_save = args.no_save or not teams.is_first_rank()
     outcome = Outcome(args)
-    with Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:
+    with _only_rank_0_prints(), Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:
         many = Sweep(cases, launcher, display, outcome)
         if args.resume:
             many.skip_done()

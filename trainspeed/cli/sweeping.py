@@ -31,7 +31,7 @@ def _settings(case: sweep.Planned) -> dict[str, object]:
 
 def _name(case: sweep.Planned) -> str:
     model, batch, size, mode, precision = _settings(case).values()
-    return f"{model} {batch} x {size or 'its own size'}, {mode}, {precision}"
+    return f"{model} {f'{batch} x {size}' if size else f'batch {batch}'}, {mode}, {precision}"
 
 
 class Sweep:
@@ -59,6 +59,7 @@ class Sweep:
                 row = None
             if row:
                 self.earlier.append(row)
+                self.outcome.exit_status |= row["status"] != "ok"
             else:
                 self.waiting.append(case)
         self.display.clear()

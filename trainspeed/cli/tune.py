@@ -10,6 +10,7 @@ from trainspeed import registry
 from trainspeed.cli import options
 from trainspeed.config import WEEK, Config, check_real
 from trainspeed.errors import InputError
+from trainspeed.jobs.teams import under_torchrun
 from trainspeed.record import Run
 from trainspeed.report import takeaway, words
 
@@ -29,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _payback_steps(run: Run, before: Run, compile_s: float | None) -> int | None:
     """After how many steps the time saved equals the time spent compiling."""
-    assert run.batch_size and run.throughput and before.throughput
-    saved = run.batch_size * (1 / before.throughput - 1 / run.throughput)
+    assert run.throughput and before.throughput
+    saved = run.samples_per_step * (1 / before.throughput - 1 / run.throughput)
     return math.ceil(compile_s / saved) if compile_s and saved > 0 else None
 
 
@@ -67,6 +68,8 @@ def main(args: argparse.Namespace) -> int:
     if settings.get("fast"):
         raise InputError("--fast would leave nothing to search; drop it.")
     config = Config(**settings)
+    if config.procs or under_torchrun():
+        raise InputError("`tune` searches on one device; give its recipe to --procs or torchrun afterwards.")
     check_real("--budget", args.budget, WEEK)
     registry.resolve(config.model)
 

@@ -20,7 +20,21 @@ from trainspeed.record import COLUMNS, Run, timestamp
 from trainspeed.registry import ModelRef
 from trainspeed.results import physics
 
-DETAILS = ("cores", "host_memory_bytes", "variables", "settings", "trained_share", "loss_scale", "profile")
+DETAILS = (
+    "cores",
+    "host_memory_bytes",
+    "variables",
+    "settings",
+    "trained_share",
+    "loss_scale",
+    "profile",
+    "fallbacks",
+    "images",
+    "rank_details",
+    "weight_spread",
+    "alone_s",
+    "straggler",
+)
 # Below this share of the parameters, the backward pass is far cheaper than the counts assume.
 PARTLY_TRAINED = 0.5
 
@@ -43,25 +57,32 @@ def assemble(
     for session in sessions[:1]:
         known |= session.facts
     known |= {
-        "created_at": timestamp(datetime.now(timezone.utc)),
         "model": model.name,
         "model_hash": model.content_hash,
-        "device": canonical_device(facts.get("device", UNKNOWN_DEVICE)),
         "clipped": bool(config.clip) if config.mode == "train" else None,
-        "nodes": 1,
-        "devices_per_node": 1,
-        "trainspeed_version": trainspeed.__version__,
         "flags": ("fallback",) if fallbacks else (),
+        "fallbacks": {part: scrub(reason) for part, reason in fallbacks.items()},
     }
-    details = {name: known[name] for name in DETAILS if known.get(name)}
-    if fallbacks:
-        details["fallbacks"] = {part: scrub(reason) for part, reason in fallbacks.items()}
-    run = Run(**{name: value for name, value in known.items() if name in COLUMNS}, details=details)
+    run = base_run({"world_size": config.procs or 1} | known)
     if fault:
-        remedy = f" at batch {config.batch_size}; try a smaller -b or -s, or --precision bf16"
-        error = scrub(str(fault)) + (remedy if fault.status == "oom" else "")
-        return replace(run, status=fault.status, error=f"{error}.").sealed()
+        return failed(run, fault, scrub(str(fault)))
     return physics.checked(_with_measurements(_with_telemetry(run, sessions), sessions)).sealed()
+
+
+def base_run(facts: Mapping[str, Any]) -> Run:
+    """A run made now, from those of the facts that are columns or details."""
+    known: dict[str, Any] = {"nodes": 1, "devices_per_node": facts.get("world_size", 1), **facts} | {
+        "created_at": timestamp(datetime.now(timezone.utc)),
+        "device": canonical_device(facts.get("device", UNKNOWN_DEVICE)),
+        "trainspeed_version": trainspeed.__version__,
+    }
+    details = {name: known[name] for name in DETAILS if known.get(name) not in (None, {})}
+    return Run(**{name: value for name, value in known.items() if name in COLUMNS}, details=details)
+
+
+def failed(run: Run, fault: WorkerFault, cause: str) -> Run:
+    remedy = f" at batch {run.batch_size}; try a smaller -b or -s, or --precision bf16"
+    return replace(run, status=fault.status, error=f"{cause}{remedy * (fault.status == 'oom')}.").sealed()
 
 
 def _with_measurements(run: Run, sessions: Sequence[Session]) -> Run:
@@ -69,6 +90,7 @@ def _with_measurements(run: Run, sessions: Sequence[Session]) -> Run:
     reasons = {session.sampler.stop_reason for session in sessions}
     raised = {
         "partly_trained": run.details.get("trained_share", 1) < PARTLY_TRAINED,
+        "straggler": "straggler" in run.details,
         "host_bound": run.limited_by == "host",
         "spilled": any(session.facts.get("spilled") for session in sessions),
     }

@@ -6,12 +6,13 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from trainspeed import registry
-from trainspeed.config import Config, option
-from trainspeed.errors import InputError
+from trainspeed.config import SWITCHES, Config, option
+from trainspeed.errors import InputError, UnusableMachine
 from trainspeed.jobs import recipe
 from trainspeed.jobs.assembly import assemble
 from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.jobs.session import Session
+from trainspeed.jobs.teams import under_torchrun
 from trainspeed.jobs.workers import Launcher, WorkerFault
 from trainspeed.record import Key, Run, comparison_key
 from trainspeed.registry import ModelRef
@@ -40,6 +41,8 @@ class Case:
 
     def open(self) -> Session:
         """A fresh worker on the device, with `config` decided for that device."""
+        if self.asked.procs and under_torchrun():
+            raise UnusableMachine("torchrun already starts the ranks; drop --procs.")
         self.observer.phase("Starting")
         session = Session(self.asked, self.launcher, self.observer)
         try:
@@ -99,6 +102,10 @@ class Case:
             raise WorkerFault("failed", f"{name} failed: {fault}. Run without it", part) from fault
         self.fallbacks[part] = f"{name} failed: {fault}"
         self.observer.notice(f"{self.fallbacks[part]}. Going on without it.")
+
+    def unsuited_parts(self) -> dict[str, Any]:
+        """The parts that --fast leaves out of this case, turned off."""
+        return {part: False for part in SWITCHES if not getattr(self.config, part)}
 
     def key(self) -> Key:
         """The comparison key that the run will have, unless a part falls back."""

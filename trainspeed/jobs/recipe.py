@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from trainspeed.config import SWITCHES, Config, option
+from trainspeed.config import PARALLEL_ONLY, SWITCHES, Config, option
 from trainspeed.errors import InputError
 
 
@@ -16,6 +16,10 @@ def obstacle(part: str, config: Config, machine: Mapping[str, Any]) -> str | Non
         return f"needs a CUDA device, and this run is on {machine['device']}"
     if part == "fused_optimizer" and config.mode != "train":
         return "needs --mode train"
+    if part == "cuda_graph" and "backend" in machine:
+        return "does not capture the communication between ranks"
+    if part in ("channels_last", "fused_optimizer", "compile", "rewrite") and config.strategy == "fsdp":
+        return "does not go with --strategy fsdp, whose shards run on the plain eager path"
     if part == "rewrite" and not machine.get("rewritable", True):
         return "finds no layer to rewrite in this model"
     return None
@@ -32,6 +36,10 @@ def resolve(config: Config, machine: Mapping[str, Any], failed: Mapping[str, str
             "use fp32 or bf16."
         )
     tuned = machine["half"] if config.fast and "precision" not in failed else None
+    if config.strategy == "fsdp" and "fp16" in (config.precision, tuned):
+        if config.precision == "fp16":
+            raise InputError("--strategy fsdp does not go with fp16's loss scaling here; use bf16, or ddp.")
+        tuned = None
     parts: dict[str, Any] = {"precision": config.precision or tuned or "stock"}
     for part in SWITCHES:
         asked, reason = getattr(config, part), obstacle(part, config, machine)
@@ -48,4 +56,20 @@ def resolve(config: Config, machine: Mapping[str, Any], failed: Mapping[str, str
             raise InputError("--cuda-graph in fp16 needs a fused optimizer; use --optimizer sgd, or bf16.")
         else:
             parts["cuda_graph"] = False
-    return replace(config, **parts)
+    return replace(config, **parts, **_parallel(config, machine))
+
+
+def _parallel(config: Config, machine: Mapping[str, Any]) -> dict[str, Any]:
+    is_team = "backend" in machine
+    for name in PARALLEL_ONLY:
+        if getattr(config, name) and not is_team:
+            raise InputError(f"{option(name)} needs several ranks; add --procs 2, or start the run with torchrun.")
+    if config.sync_bn and machine["device_type"] != "cuda":
+        raise InputError("--sync-bn needs CUDA devices: PyTorch has no SyncBatchNorm for the CPU.")
+    if config.compression == "bf16" and machine["device_type"] != "cuda" and config.strategy != "fsdp":
+        raise InputError("--compression bf16 needs NCCL; on the CPU use fp16.")
+    return {
+        "strategy": (config.strategy or "ddp") if is_team and config.mode == "train" else None,
+        "accumulation": None if config.accumulation == 1 else config.accumulation,
+        "sync_bn": config.sync_bn or None,
+    }

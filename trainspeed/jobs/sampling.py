@@ -29,7 +29,9 @@ TimeBlock = Callable[[int], float | None]
 
 
 class Sampler:
-    def __init__(self, time_block: TimeBlock, config: Config, setup_steps: int = 0) -> None:
+    def __init__(self, time_block: TimeBlock, config: Config, setup_steps: int = 0, multiple: int = 1) -> None:
+        """Every block but an exact count's last has a `multiple` of steps."""
+        self._multiple = multiple
         self._time_block, self._config = time_block, config
         self._block_s = min(BLOCK_S, (config.duration or config.max_time) / FEWEST_TO_CONVERGE)
         self._recent: list[Sample] = []
@@ -42,9 +44,9 @@ class Sampler:
         """As many steps as fill a block. The first two blocks are one step each: the very first is no guide."""
         recent = self._recent[1:][-3:]
         if not recent:
-            return 1
+            return self._multiple
         step_s = sum(block.seconds for block in recent) / sum(block.steps for block in recent)
-        return max(1, math.ceil(self._block_s / max(step_s, 1e-7)))
+        return self._multiple * math.ceil(self._block_s / max(step_s, 1e-7) / self._multiple)
 
     def _time(self, steps: int, earlier: list[Sample]) -> Sample | None:
         seconds = self._time_block(steps)
@@ -86,7 +88,7 @@ class Sampler:
         while not self.stop_reason:
             steps = self.block_steps()
             if exact:  # at least six blocks where possible: the median's interval needs as many
-                steps = min(steps, max(1, exact // 6), exact - done)
+                steps = min(steps, self._multiple * max(1, exact // 6 // self._multiple), exact - done)
             if self._time(steps, self.samples):
                 done += steps
                 self.stop_reason = ("steps" if done == exact else None) if exact else self._timed_stop()

@@ -12,7 +12,7 @@ from typing import Any
 
 from trainspeed.config import Config
 from trainspeed.errors import InputError, UnusableMachine
-from trainspeed.jobs import diagnosis
+from trainspeed.jobs import diagnosis, teams, teamwork
 from trainspeed.jobs.observer import Observer
 from trainspeed.jobs.sampling import Sampler
 from trainspeed.jobs.telemetry import Card, Reading
@@ -27,7 +27,8 @@ PROFILED_S = 0.05
 class Session:
     def __init__(self, config: Config, launcher: Launcher, observer: Observer) -> None:
         self.observer = observer
-        self.worker = launcher.start(config.timeout)
+        is_team = (config.procs or 1) > 1 or teams.under_torchrun()
+        self.worker = teams.Team(config, launcher) if is_team else launcher.start(config.timeout)
         self.worker.send("open", device=config.device, threads=config.threads)
         # What the worker has reported so far.
         self.facts: dict[str, Any] = {}
@@ -43,7 +44,9 @@ class Session:
                 self.facts = self.worker.receive(self.observer.progress)
             except InputError as error:
                 raise UnusableMachine(str(error)) from error
-            if self.facts["device_type"] == "cuda":
+            if "ranks" in self.facts:
+                self.facts |= teamwork.layout(self.facts["ranks"])
+            if self.facts["device_type"] == "cuda" and teams.is_first_rank():
                 self.card = Card.find(self.facts["uuid"])
             if self.card:
                 self.facts["driver"] = self.card.driver()
@@ -76,6 +79,8 @@ class Session:
 
     def finish(self) -> None:
         self.facts |= self.worker.call("finish", self.observer.progress)
+        if "weights" in self.facts:
+            self.facts["weight_spread"] = teamwork.weight_spread(self.facts["ranks"])
 
     def diagnose(self, model: ModelRef, config: Config) -> None:
         """After `finish`, so that nothing here can touch the timings or the peak memory."""
@@ -91,6 +96,10 @@ class Session:
                 found = self.worker.call("profile", self.observer.progress, steps=steps, trace_file=trace)
             elif self.facts["device_type"] == "cuda" and not diagnosis.device_lags(backlog_s, step_s):
                 found = self.worker.call("busy_time", self.observer.progress, steps=steps)
+            if self.facts.get("world_size", 1) > 1:
+                self.observer.phase("Measuring communication")
+                links = self.worker.call("links", self.observer.progress, steps=self.sampler.block_steps())
+                found |= teamwork.communication(links["ranks"], step_s)
         except WorkerFault as fault:  # The timings stand without it.
             self.observer.notice(f"Profiling failed: {fault}.")
         self.facts |= found

@@ -52,7 +52,7 @@ def load(name: str, keys: Collection[str]) -> list[tuple[str, dict[str, Any]]]:
             raise InputError(f"{place} must be a [[case]] table.")
         settings = {key.replace("-", "_").casefold(): value for part in (defaults, case) for key, value in part.items()}
         if unknown := settings.keys() - set(keys):
-            raise InputError(f"{place}: there is no option {min(unknown)!r}; docs/measuring.md lists them.")
+            raise InputError(f"{place}: there is no option {min(unknown)!r} for a case; see docs/sweeps.md.")
         if "model" in settings:
             settings["model"] = _beside(path, settings["model"])
         loaded.append((place, settings))

@@ -98,10 +98,10 @@ def run_case(case: Planned, launcher: Launcher, observer: Observer = SILENT) -> 
 
 
 class Done:
-    """Which cases this machine has already measured. Those that crashed or hung are tried again."""
+    """Which cases this machine has already measured. Those that failed or did not train are tried again."""
 
     def __init__(self, rows: list[Row], largest_ids: set[str], launcher: Launcher) -> None:
-        self._rows = [(comparison_key(row), row) for row in rows if row["status"] != "failed"]
+        self._rows = [(comparison_key(row), row) for row in rows if row["status"] in ("ok", "oom")]
         self._largest_ids, self._launcher = largest_ids, launcher
         self._machines: dict[object, dict[str, Any]] = {}
 

@@ -151,8 +151,10 @@ class Tuner:
         for trial in list(self.result.rejected):
             is_stale = replace(self.best.config, **trial.change) not in (trial.config, self.best.config)
             if trial.change in cheap and trial.run and trial.run.status == "ok" and is_stale:
-                self.result.rejected.remove(trial)
                 yield trial.change
+                again = self.result.rejected[-1]
+                is_untimed = again is not trial and again.change == trial.change and not again.run
+                self.result.rejected.remove(again if is_untimed else trial)
 
     def _try(self, change: Change) -> None:
         trial = Trial(change, replace(self.best.config, **change))

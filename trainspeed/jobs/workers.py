@@ -60,6 +60,7 @@ class Worker:
         self._requests: int | None = requests
         self._log, self._process = log, process
         self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._progress: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._ended = threading.Event()
         self._oom_kills = _oom_kills()
         self._asked_at = time.monotonic()
@@ -72,7 +73,9 @@ class Worker:
                 status = message["exit"]
                 break
             if "pid" in message:
-                self.pid = message["pid"]
+                self.pid, self._asked_at = message["pid"], time.monotonic()
+            elif "progress" in message:
+                self._progress.put(message["progress"])
             else:
                 self._inbox.put(message)
         os.close(replies)
@@ -86,15 +89,24 @@ class Worker:
         with contextlib.suppress(OSError):  # A dead worker is reported by `receive`.
             write_message(self._requests, {"op": op, **arguments})
 
-    def poll(self, seconds: float) -> dict[str, Any] | None:
+    def is_overdue(self, timeout: float) -> bool:
+        # A worker that is not yet forked is waiting for the framework's import, which may be slow.
+        return time.monotonic() - self._asked_at > (max(timeout, 300) if self.pid is None else timeout)
+
+    def progress(self) -> int:
+        """How far a busy worker has got, from its listening thread. -1 if not even that answers."""
+        assert self._requests is not None
+        with contextlib.suppress(OSError, queue.Empty):
+            write_message(self._requests, {"op": "progress"})
+            return self._progress.get(timeout=1)
+        return -1
+
+    def poll(self, seconds: float, *, patient: bool = False) -> dict[str, Any] | None:
         """The result, if it comes within so many seconds."""
         try:
             message = self._inbox.get(timeout=seconds)
         except queue.Empty:
-            # A worker that is not yet forked is waiting for the framework's import, which may be slow.
-            if self.pid is None and time.monotonic() - self._asked_at < 300:
-                return None
-            if time.monotonic() - self._asked_at < self.timeout:
+            if patient or not self.is_overdue(self.timeout):
                 return None
             raise WorkerFault(
                 "failed",
@@ -183,12 +195,14 @@ class Launcher:
     ) -> None:
         self.python, self.framework, self.debug, self.fork = python or sys.executable, framework, debug, fork
         # PyTorch's own cache is in the temporary folder, which a reboot empties.
-        cache = {"TORCHINDUCTOR_CACHE_DIR": str(paths.compile_cache())}
+        cache = {"TORCHINDUCTOR_CACHE_DIR": str(paths.cache_folder() / "compiled")}
         self._environment = {**cache, **os.environ, **(environment or {})}
         self._server: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
         # What `measurement.inspect` has already found out through this launcher.
         self.inspected: dict[object, dict[str, Any]] = {}
+        # Under torchrun, the `teams.Relay` to the other ranks.
+        self.relay: Any = None
 
     def _popen(self, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
         try:
@@ -243,5 +257,9 @@ class Launcher:
     def __enter__(self) -> Launcher:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
+        if self.relay:
+            if kind is not KeyboardInterrupt:
+                self.relay.leave()
+            self.relay.worker.close()
         self.close()

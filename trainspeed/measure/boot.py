@@ -10,7 +10,7 @@ import os
 import sys
 
 
-def main() -> None:
+def load_package() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036 (the user may name any interpreter)
         sys.exit("A worker needs Python 3.10 or later.")
     here = os.path.dirname(os.path.realpath(__file__))
@@ -19,10 +19,14 @@ def main() -> None:
     assert spec and spec.loader
     sys.modules["trainspeed"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["trainspeed"])
+
+
+def main() -> None:
     role, *arguments = sys.argv[1:]
     del sys.argv[1:]  # A model file that parses its arguments must not see ours.
     importlib.import_module(f"trainspeed.measure.{role}").main(*arguments)
 
 
+load_package()  # also in the data loader's processes, which import this file where they are spawned
 if __name__ == "__main__":
     main()

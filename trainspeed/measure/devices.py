@@ -63,6 +63,21 @@ def choose(wanted: str) -> tuple[torch.device, str | None]:
     return torch.device("cpu"), reasons[0]
 
 
+def for_rank(wanted: str, local_rank: int, local_size: int) -> tuple[torch.device, str | None]:
+    """Ranks take the GPUs that `wanted` lists, or consecutive ones from the first."""
+    if "," in wanted:
+        return choose(f"cuda:{wanted.partition(':')[2].split(',')[local_rank]}")
+    kind, _, first = wanted.partition(":")
+    if kind in ("auto", "cuda") and (count := torch.cuda.device_count()):
+        if int(first or 0) + local_size > count:
+            usable = max(0, count - int(first or 0))
+            raise InputError(
+                f"{local_size} ranks need {local_size} GPUs, and there are {usable}; ranks cannot share one."
+            )
+        return choose(f"cuda:{int(first or 0) + local_rank}")
+    return choose(wanted)
+
+
 def activate(device: torch.device) -> None:
     if device.type in ("cuda", "xpu"):
         getattr(torch, device.type).set_device(device.index or 0)

@@ -45,7 +45,9 @@ def one_line(error: BaseException, model_file: str | None = None) -> str:
     """The error's type and first line, and where the model file raised it."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
     first = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
-    text = f"{type(error).__name__}: {first[:300]}".rstrip(":. ")
+    text = f"{type(error).__name__}: {first if len(first) <= 300 else first[:300].rpartition(' ')[0] + ' …'}".rstrip(
+        ":. "
+    )
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == model_file]
     return f"{text} ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else text
 

@@ -93,7 +93,7 @@ def _phases(trainer: Trainer, steps: int) -> dict[str, float]:
     return dict(zip(("forward_s", "backward_s", "update_s"), map(median, zip(*laps[1:], strict=True)), strict=False))
 
 
-def profile(trainer: Trainer, steps: int, trace_file: str) -> dict[str, Any]:
+def profile(trainer: Trainer, steps: int, trace_file: str | None) -> dict[str, Any]:
     device_activity = getattr(ProfilerActivity, trainer.device.type.upper(), ProfilerActivity.CPU)
     recording = _record(trainer, steps, list({ProfilerActivity.CPU, device_activity}))
     kernels = _device_events(recording)
@@ -105,9 +105,9 @@ def profile(trainer: Trainer, steps: int, trace_file: str) -> dict[str, Any]:
         {"kind": kind, "seconds": sum(times.values()), "top": [list(top) for top in times.most_common(TOP_PER_KIND)]}
         for kind, times in sorted(kinds.items(), key=lambda pair: -sum(pair[1].values()))
     ]
-    if os.access(os.path.dirname(trace_file), os.W_OK):
+    if trace_file and os.access(os.path.dirname(trace_file), os.W_OK):
         recording.export_chrome_trace(trace_file)
-    trace = os.path.basename(trace_file) if os.path.exists(trace_file) else None
+    trace = os.path.basename(trace_file) if trace_file and os.path.exists(trace_file) else None
     return _phases(trainer, steps) | {
         "busy_s": _busy_seconds(kernels, steps),
         "profile": {"kinds": ranked, "trace": trace},

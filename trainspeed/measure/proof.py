@@ -17,9 +17,14 @@ FIRST_STEPS = 5
 WATCHED_PER_TENSOR = 4096
 
 
+def _local(tensor: Tensor) -> Tensor:
+    """Under FSDP, this rank's shard."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def spaced_values(chosen: Iterable[Tensor], per_tensor: int) -> Tensor:
     """Evenly spaced values of every tensor. A whole copy would add to the peak memory."""
-    parts = [t.detach().flatten()[:: t.numel() // per_tensor + 1].to(torch.float32, copy=True) for t in chosen]
+    parts = [_local(t.detach()).flatten()[:: t.numel() // per_tensor + 1].to(torch.float32, copy=True) for t in chosen]
     return torch.cat(parts).cpu() if parts else torch.empty(0)
 
 
@@ -66,7 +71,7 @@ class Proof:
     def _share_with_gradients(self) -> float:
         """The share of the parameters that the backward pass reached; 0 if every gradient is zero."""
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        if not any((g.coalesce().values() if g.is_sparse else g).any() for g in reversed(gradients)):
+        if not any((g.coalesce().values() if g.is_sparse else _local(g)).any() for g in reversed(gradients)):
             return 0.0
         return sum(g.numel() for g in gradients) / sum(p.numel() for p in self.model.parameters())
 

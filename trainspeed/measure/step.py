@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from trainspeed.config import Config
-from trainspeed.measure import rewrites
+from trainspeed.measure import parallel, rewrites
 from trainspeed.measure.faults import NotTrained
 from trainspeed.measure.optimizers import make_optimizer
 from trainspeed.measure.workload import Workload, call
@@ -40,13 +40,26 @@ class Step:
         self.config = config
         self.model = workload.build(config.input_size, config.num_classes, device)
         self.model.train(config.mode != "infer")
-        self.inputs, self.target = workload.batch(config.batch_size, config.input_size, config.num_classes, device)
+        self.inputs, self.target = workload.batch(
+            config.batch_size, config.input_size, config.num_classes, device, parallel.rank()
+        )
         set_backend_flags(config)  # after the model file, which may have set them its own way
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):  # They take their shapes from a first pass.
+            with torch.no_grad():
+                call(self.model, self.inputs)
         if config.rewrite:
             rewrites.rewrite(self.model)
         if config.channels_last:
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             self.inputs = tree_map_only(Tensor, _channels_last, self.inputs)
+
+        if config.sync_bn:
+            self.model = nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
+        # Inside this, a backward pass keeps its gradients to itself.
+        self.unshared: Callable[[], Any] = contextlib.nullcontext
+        if config.strategy == "fsdp":
+            parallel.shard(self.model, config, device)
+            self.unshared = partial(parallel.unsharded_gradients, self.model)
 
         self.autocast: Callable[[], Any] = contextlib.nullcontext
         if dtype := HALF_TYPES.get(config.precision or ""):
@@ -65,6 +78,9 @@ class Step:
         if config.compile:
             options = rewrites.compiler_options(self.model) if config.rewrite else None
             self.forward = torch.compile(self.forward, dynamic=False, options=options)
+        if config.strategy == "ddp":
+            self.forward = replica = parallel.replicate(self.model, self.forward, config)
+            self.unshared = replica.no_sync
         self.uncaptured = self.run
 
     def _output(self, inputs: Any, target: Any) -> Any:
@@ -80,13 +96,22 @@ class Step:
         return loss.detach()
 
     def forward_pass(self) -> Tensor:
+        """With accumulation, this includes the backward passes of all batches but the last."""
         self.optimizer.zero_grad()
+        for _ in range((self.config.accumulation or 1) - 1):
+            with self.unshared():
+                self.backward_pass(self._batch_loss())
+        return self._batch_loss()
+
+    def _batch_loss(self) -> Tensor:
         with self.autocast():
             return self.forward(self.inputs, self.target)
 
     def backward_pass(self, loss: Tensor) -> None:
         if not loss.requires_grad:
             raise NotTrained("The loss does not depend on any weight; look for detach() or no_grad()")
+        if self.config.accumulation:
+            loss = loss / self.config.accumulation
         (self.scaler.scale(loss) if self.scaler else loss).backward()
 
     def update(self) -> None:

@@ -8,13 +8,14 @@ import os
 import shutil
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from trainspeed.config import Config
 from trainspeed.errors import InputError
-from trainspeed.measure import counting, devices, faults, host, profiling, trajectory
+from trainspeed.measure import counting, devices, faults, host, parallel, profiling, trajectory
 from trainspeed.measure.faults import NotTrained, PartFailed
 from trainspeed.measure.trainer import Trainer, broken_part
 from trainspeed.measure.workload import Workload
@@ -49,14 +50,61 @@ def _software(device: torch.device) -> dict[str, Any]:
 
 
 class Backend:
-    def open(self, device: str, threads: int | None = None) -> dict[str, Any]:
-        """Takes the device, and describes it with the machine and the software."""
-        self.device, reason = devices.choose(device)
+    def __init__(self) -> None:
+        self.seat: dict[str, int] = {}
+        self.has_begun_joining = False
+
+    def open(self, device: str, threads: int | None = None, seat: dict[str, int] | None = None) -> dict[str, Any]:
+        """Takes the device, and describes it with the machine and the software. A rank has a `seat`."""
+        self.seat = seat or {}
+        if seat:
+            self.device, reason = devices.for_rank(device, seat["local_rank"], seat["local_size"])
+            if seat["local_size"] > 1:
+                threads = threads or max(1, host.usable_cores() // seat["local_size"])
+        else:
+            self.device, reason = devices.choose(device)
         if threads:
             torch.set_num_threads(threads)
         devices.activate(self.device)
         facts = host.describe() | _software(self.device) | devices.describe(self.device)
-        return facts | {"threads": torch.get_num_threads(), "cpu_reason": reason}
+        return facts | {"threads": torch.get_num_threads(), "cpu_reason": reason, "node": self.seat.get("node")}
+
+    def join(self, world_size: int, meeting: dict[str, Any], timeout: float) -> dict[str, Any]:
+        self.has_begun_joining = True
+        return {"backend": parallel.join(self.device, self.seat["rank"], world_size, meeting, timeout)}
+
+    def progress(self) -> int:
+        return self.has_begun_joining + parallel.collectives_issued()
+
+    def links(self, steps: int) -> dict[str, Any]:
+        bandwidth = parallel.all_reduce_bandwidth(self.trainer.step.model, self.device)
+        return {"bandwidth": bandwidth, "alone_s": self.trainer.alone_step_time(steps)}
+
+    def open_mailbox(self, timeout: float) -> dict[str, Any]:
+        self.mailbox = parallel.Mailbox(timeout)
+        return {}
+
+    def post(self, key: str, text: str) -> dict[str, Any]:
+        self.mailbox.post(key, text)
+        return {}
+
+    def read(self, keys: list[str], wait_s: float) -> dict[str, Any]:
+        return {"texts": self.mailbox.read(keys, wait_s)}
+
+    def open_loader(self, folder: str, generate: bool, **settings: Any) -> dict[str, Any]:
+        from trainspeed.measure import loading, photos
+
+        images = photos.find(photos.generated(Path(folder)) if generate else Path(folder))
+        digest, mean_bytes = photos.fingerprint(images)
+        self.loading = loading.Loading(images, **settings)
+        return {"model_hash": None if generate else digest, "images": {"count": len(images), "mean_bytes": mean_bytes}}
+
+    def load(self, steps: int) -> dict[str, Any]:
+        return {"seconds": self.loading.block(steps)}
+
+    def close_loader(self) -> dict[str, Any]:
+        self.loading.close()
+        return {}
 
     def survey(self) -> dict[str, Any]:
         """What `doctor` shows beyond the chosen device."""
@@ -75,18 +123,21 @@ class Backend:
         case = Config(**config)
 
         def real_device() -> torch.device:
-            self.open(case.device)
+            self.open(case.device.partition(",")[0])
             return self.device
 
         workload = Workload(ModelRef(**model))
-        return counting.inspect(workload, case, real_device) | {
-            "default_optimizer": None if workload.make_optimizer else workload.default_optimizer
-        }
+        classes = {} if getattr(workload.module, "HAS_CLASSES", True) else {"num_classes": None}
+        return (
+            counting.inspect(workload, case, real_device)
+            | classes
+            | {"default_optimizer": None if workload.make_optimizer else workload.default_optimizer}
+        )
 
     def prepare(self, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
         self.config, self.workload = Config(**config), Workload(ModelRef(**model))
         with self._blaming_parts():
-            self.trainer = Trainer(self.workload, self.config, self.device)
+            self.trainer = Trainer(self.workload, self.config, self.device, bool(self.seat))
             facts: dict[str, Any] = {"setup_steps": self.trainer.set_up()}
         if self.config.mode == "train":
             optimizer = self.trainer.step.optimizer
@@ -115,7 +166,7 @@ class Backend:
         return {"busy_s": profiling.busy_seconds_per_step(self.trainer, steps)}
 
     def profile(self, steps: int, trace_file: str) -> dict[str, Any]:
-        return profiling.profile(self.trainer, steps, trace_file)
+        return profiling.profile(self.trainer, steps, None if parallel.rank() else trace_file)
 
     def trace(self, model: dict[str, Any], config: dict[str, Any], seed: int) -> dict[str, Any]:
         self.config, self.workload = Config(**config), Workload(ModelRef(**model))

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from dataclasses import replace
+from statistics import median
 from typing import Any
 
 import torch
 
-from trainspeed.config import SWITCHES, Config
-from trainspeed.measure import devices, faults
+from trainspeed.config import PARALLEL_ONLY, SWITCHES, Config
+from trainspeed.measure import devices, faults, parallel
 from trainspeed.measure.faults import NotTrained, PartFailed
-from trainspeed.measure.proof import Proof, check_finite
+from trainspeed.measure.proof import Proof, check_finite, spaced_values
 from trainspeed.measure.step import Step
 from trainspeed.measure.timing import time_block
 from trainspeed.measure.workload import Workload
 
 STEPS_BEFORE_CAPTURE = 3
+ALONE_BLOCKS = 5
 SMALLEST_LOSS_SCALE = 2.0**-10
 
 
 class Trainer:
-    def __init__(self, workload: Workload, config: Config, device: torch.device) -> None:
-        self.config, self.device = config, device
+    def __init__(self, workload: Workload, config: Config, device: torch.device, is_rank: bool = False) -> None:
+        self.config, self.device, self.is_rank = config, device, is_rank
         if config.cuda_graph:
             torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
         self.step = Step(workload, config, device)
@@ -60,6 +63,8 @@ class Trainer:
             self.proof.expect_change()
 
     def block(self, steps: int) -> dict[str, Any]:
+        if self.is_rank:
+            parallel.barrier(self.device)  # so that no rank's clock runs while it waits for another to start
         block = time_block(self.step.run, steps, self.synchronize)
         scale = self.step.loss_scale()
         skipped, self.loss_scale = scale < self.loss_scale, scale
@@ -89,13 +94,27 @@ class Trainer:
             }
         if self.steps_done > 1 or self.device.type == "cpu":
             facts["peak_memory_bytes"] = devices.peak_memory(self.device)
+        if self.config.strategy == "ddp":
+            facts["weights"] = spaced_values(self.step.model.parameters(), 64).tolist()
         return facts | {"spilled": devices.has_spilled(self.device)}
+
+    def alone_step_time(self, steps: int) -> float | None:
+        """A step that shares no gradients. The ranks' weights part ways here, so it comes after `finish`."""
+        if self.config.strategy == "fsdp":  # A shard cannot step alone.
+            return None
+        unshared = self.step.unshared
+        self.step.unshared = contextlib.nullcontext
+        with unshared():
+            times = [time_block(self.step.run, steps, self.synchronize).seconds for _ in range(ALONE_BLOCKS + 1)]
+        self.step.unshared = unshared
+        return median(times[1:]) / steps
 
 
 def broken_part(workload: Workload, config: Config, device: torch.device) -> str | None:
     """The part of the recipe that broke the first step, found by trying the plain step and then each part."""
     off: dict[str, Any] = dict.fromkeys(SWITCHES, False) | {"precision": "stock"}
-    plain = replace(config, batch_size=min(config.batch_size, 2), **off)
+    alone: dict[str, Any] = dict.fromkeys(PARALLEL_ONLY)
+    plain = replace(config, batch_size=min(config.batch_size, 2), **off, **alone)
     parts = [part for part, value in off.items() if getattr(config, part) != value]
 
     def fails(**changes: Any) -> bool:

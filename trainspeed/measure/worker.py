@@ -40,9 +40,12 @@ def read_messages(descriptor: int) -> Iterator[dict[str, Any]]:
                 yield json.loads(line)
 
 
-def _listen(requests: int, inbox: queue.SimpleQueue[dict[str, Any]]) -> None:
+def _listen(requests: int, replies: int, inbox: queue.SimpleQueue[dict[str, Any]], backends: list[Any]) -> None:
     for message in read_messages(requests):
-        inbox.put(message)
+        if message["op"] == "progress":  # asked of a worker that seems stuck
+            write_message(replies, {"progress": backends[0].progress() if backends else 0})
+        else:
+            inbox.put(message)
     # The pipe closes when the parent is done or dead, whatever the model is doing.
     if sys.platform != "win32":
         os.killpg(0, signal.SIGKILL)
@@ -54,13 +57,14 @@ def serve(framework: str, requests: int, replies: int) -> None:
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # When the host runs out of memory, the kernel ends this process first.
     inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
-    backend = None
+    backends: list[Any] = []
+    threading.Thread(target=_listen, args=(requests, replies, inbox, backends), daemon=True).start()
     while True:
         request = inbox.get()
         try:
-            backend = backend or load_backend(framework).Backend()
-            reply = {"result": getattr(backend, request.pop("op"))(**request)}
+            if not backends:
+                backends.append(load_backend(framework).Backend())
+            reply = {"result": getattr(backends[0], request.pop("op"))(**request)}
         except (Exception, SystemExit) as error:
             reply = {"fault": faults.describe(error)}
         with contextlib.suppress(OSError, ValueError):

@@ -101,8 +101,10 @@ class Workload:
             raise InputError(f"build() in {self.ref.name} must return an nn.Module, not {type(model).__name__}.")
         return self.adjust(model).to(device)
 
-    def batch(self, batch_size: int, size: int, num_classes: int, device: torch.device) -> tuple[Any, Any]:
-        torch.manual_seed(1)
+    def batch(
+        self, batch_size: int, size: int, num_classes: int, device: torch.device, rank: int = 0
+    ) -> tuple[Any, Any]:
+        torch.manual_seed(1 + rank)
         if not hasattr(self.module, "make_batch"):
             images = torch.randn(batch_size, 3, size, size, device=device)
             return images, torch.randint(num_classes, (batch_size,), device=device)

@@ -19,6 +19,8 @@ def _unsteady(run: Run) -> str:
             return f"steps were still getting faster ({drift:+.0%} in time). Raise --warmup."
         return f"steps slowed by {drift:.0%} during the run. Use --duration 120 to see the sustained speed."
     assert run.mean_step_time_s and run.step_time_s
+    if run.mean_step_time_s <= run.step_time_s * (1 + summary.UNSTEADY):
+        return "the speed jumped between levels, so the median is a rough guide. Stop other programs, or use --repeats."
     return (
         f"some steps stalled: total time / steps is {words.duration(run.mean_step_time_s)} "
         f"({run.mean_step_time_s / run.step_time_s - 1:+.0%} against the median), and a long job pays that. "
@@ -29,6 +31,15 @@ def _unsteady(run: Run) -> str:
 def _throttled(run: Run) -> str:
     causes = " and ".join(run.details["telemetry"]["slowdowns"])
     return f"the card lowered its clock ({causes}). Check its cooling and power limit with `doctor`."
+
+
+def _straggler(run: Run) -> str:
+    rank, times = run.details["straggler"], run.details["alone_s"]
+    place = run.details["rank_details"][rank]
+    return (
+        f"rank {rank} ({place['device']}, node {place['node']}) needs {words.duration(times[rank], 3)} a step "
+        f"on its own, the fastest {words.duration(min(times), 3)}, and all wait for it. Run `doctor` on that node."
+    )
 
 
 def _host_bound(run: Run) -> str:
@@ -50,6 +61,7 @@ _ADVICE: dict[str, Callable[[Run], str]] = {
     "fallback": lambda run: "; ".join(run.details["fallbacks"].values()) + ". --fast ran without it.",
     "partly_trained": _partly_trained,
     "host_bound": _host_bound,
+    "straggler": _straggler,
     "spilled": lambda _: "more memory was in use than the card has, which is slow. Use a smaller batch.",
     "implausible": lambda run: f"{physics.impossibility(run)}, so it is not ranked. Does the model skip work?",
 }

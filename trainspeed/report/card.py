@@ -21,7 +21,8 @@ STOP_REASONS = {
 
 def _timing(run: Run) -> Iterator[tuple[str, str]]:
     assert run.step_time_s and run.throughput and run.steps
-    time, speed = duration(run.step_time_s), f"{number(run.throughput, 4)} samples/s"
+    unit = "sequences/s" if run.model.startswith("BERT_") else "samples/s"
+    time, speed = duration(run.step_time_s), f"{number(run.throughput, 4)} {unit}"
     if run.ci_low_s and run.ci_high_s:
         scope = f"between {run.repeats} processes" if (run.repeats or 1) > 1 else "within one process"
         time += f"  (95%: {duration(run.ci_low_s)} to {duration(run.ci_high_s)}, {scope})"
@@ -82,6 +83,16 @@ def diagnosis(run: Run) -> Iterator[tuple[str, str]]:
             yield "Trace", f"{profile['trace']} (open it at ui.perfetto.dev)"
 
 
+def _ranks(run: Run) -> Iterator[tuple[str, str]]:
+    if run.backend:
+        ways = ", ".join(filter(None, [run.strategy, run.backend]))
+        equal = "; their weights stayed equal" * ("weight_spread" in run.details)
+        yield "Ranks", f"{run.world_size} on {count(run.nodes or 1, 'node')} ({ways}){equal}"
+    if run.all_reduce_bytes_per_s:
+        adds = "" if run.communication_s is None else f"adds {duration(run.communication_s, 3)} to a step; "
+        yield "Communication", f"{adds}all-reduce at {number(run.all_reduce_bytes_per_s / 1e9)} GB/s"
+
+
 def lines(run: Run) -> Iterator[tuple[str, str]]:
     if run.status == "ok":
         yield from _timing(run)
@@ -91,6 +102,7 @@ def lines(run: Run) -> Iterator[tuple[str, str]]:
         note = advice.thop_note(run)
         yield "GMACs", f"{number(run.macs / 1e9)} per sample" + (f"  ({note})" if note else "")
     yield from _resources(run)
+    yield from _ranks(run)
     yield from diagnosis(run)
     if run.first_loss is not None and run.final_loss is not None:
         yield (

@@ -41,6 +41,11 @@ def _devices(row: Row) -> str:
     return f"{row['world_size']} devices{nodes}" if row["world_size"] > 1 else ""
 
 
+def _sharing(row: Row) -> str:
+    compression = row["compression"] and f"{row['compression']} gradients"
+    return ", ".join(filter(None, [row["strategy"], compression, row["sync_bn"] and "SyncBatchNorm"]))
+
+
 # Every part of the comparison key, in the order that a label gives them. "" is the usual value.
 FACETS: dict[str, Callable[[Row], str]] = {
     "model": model,
@@ -54,7 +59,9 @@ FACETS: dict[str, Callable[[Row], str]] = {
     "clip": lambda row: f"clip {row['clip']:g}" if row["clip"] else "clipped" if row["clipped"] else "",
     "pipeline": lambda row: f"{row['pipeline']} pipeline" if row["pipeline"] else "",
     "workers": lambda row: "" if row["workers"] is None else words.count(row["workers"], "worker"),
+    "accumulation": lambda row: f"{row['accumulation']} batches a step" if row["accumulation"] else "",
     "devices": _devices,
+    "sharing": _sharing,
     "threads": lambda row: (
         words.count(row["threads"], "thread") if row["device_type"] == "cpu" and row["threads"] else ""
     ),

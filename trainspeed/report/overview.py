@@ -13,8 +13,8 @@ from trainspeed.results.pooling import interval
 HEADER = ("Case", "Samples/s", "±", "Step ms", "Memory", "Notes")
 
 
-def cells(rows: Sequence[Row]) -> list[list[str]]:
-    title, names = labels.split(rows, always=["model"], never=["method"])
+def cells(rows: Sequence[Row], lead: str = "model") -> list[list[str]]:
+    title, names = labels.split(rows, always=[lead], never=["method"])
     lines = [[title]]
     for row, name in zip(rows, names, strict=True):
         figures = [""] * 4
@@ -23,7 +23,7 @@ def cells(rows: Sequence[Row]) -> list[list[str]]:
             memory = words.memory(row["peak_memory_bytes"]) if row["peak_memory_bytes"] else ""
             figures = [
                 words.number(speed, 4),
-                f"{margin:.1%}" * bool(row["ci_low_s"]),
+                (f"{margin:.1%}" if margin < 1 else ">100%") * bool(row["ci_low_s"]),
                 words.number(1000 * row["step_time_s"], 4),
                 memory,
             ]

@@ -15,7 +15,14 @@ from trainspeed.results.scaling import Ladder
 # What a pooled row gives as a median. In other columns it has a value only if all its runs agree.
 MEDIANS = (
     *("step_time_s", "mean_step_time_s", "throughput", "tflops", "peak_share", "first_step_s", "compile_s"),
-    *("power_w", "joules_per_sample", "cost_per_million", "peak_memory_bytes"),
+    *(
+        "power_w",
+        "joules_per_sample",
+        "cost_per_million",
+        "peak_memory_bytes",
+        "communication_s",
+        "all_reduce_bytes_per_s",
+    ),
 )
 LEGACY_HEADER = ("MODEL", "DEVICE", "PARAMs/MB", "INPUT SIZE", "FLOPs", "BATCH_SIZE", "TIME EACH STEP / s", "VERSION")
 LADDER_HEADER = ("Nodes", "Devices per node", "Batch per device", "Samples/s", "Speedup", "Efficiency")
@@ -103,7 +110,13 @@ def ladder_cells(ladders: Sequence[Ladder]) -> list[list[str]]:
 
 def fits_legacy(row: Row) -> bool:
     """The eight columns cannot name a recipe, so they take only what the older script would have run."""
-    usual = row["mode"] == "train" and row["num_classes"] == 10 and row["optimizer"] == "sgd" and not row["clipped"]
+    usual = (
+        row["mode"] == "train"
+        and row["num_classes"] == 10
+        and row["optimizer"] == "sgd"
+        and not row["clipped"]
+        and not row["accumulation"]
+    )
     timed = row["step_time_s"] and row["batch_size"] and row["input_size"] and row["method"] != "epoch-on-real-data"
     return bool(usual and timed and row["framework"] == "torch" and comparison_key(row).is_stock())
 
@@ -113,7 +126,7 @@ def legacy_row(row: Row) -> dict[str, Any]:
         return "" if count is None else f"{count / older_script.UNIT:.4f}"
 
     device = f"{row['world_size']} X {row['device']}" if row["world_size"] > 1 else row["device"]
-    time = f"{row['step_time_s']:.4f}" if row["step_time_s"] >= 0.01 else words.number(row["step_time_s"])
+    time = older_script.printed_time(row["step_time_s"])
     version = ".".join((row["torchvision_version"] or "").split(".")[:2])
     values = (in_units(row["params"]), row["input_size"], in_units(row["macs"]), row["batch_size"], time, version)
     return dict(zip(LEGACY_HEADER, (row["model"], device, *values), strict=True))

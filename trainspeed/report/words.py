@@ -53,4 +53,5 @@ def recipe(row: Row) -> str:
 
 
 def case(row: Row) -> str:
-    return printable(f"{row['model']} {shape(row)}, {row['mode']}, {recipe(row)}")
+    how = f"{row['pipeline']} pipeline" if row["mode"] == "loader" else f"{row['mode']}, {recipe(row)}"
+    return printable(f"{row['model']} {shape(row)}, {how}")

@@ -10,8 +10,9 @@ from typing import Any
 
 from trainspeed.errors import InputError
 from trainspeed.names import UNKNOWN_DEVICE, device_key
-from trainspeed.record import OWN_METHOD, Row, Run
+from trainspeed.record import OWN_METHOD, Row, Run, minor_version
 from trainspeed.results import importers, physics, reference
+from trainspeed.results.importers import older_script
 from trainspeed.results.importers.source import NotResults, Unfinished
 from trainspeed.results.store import Store
 
@@ -40,6 +41,10 @@ def _figure(row: Row) -> tuple[Any, ...]:
     return (device_key(row["device"]), *(f"{v:.9g}" if isinstance(v := row[c], float) else v for c in FIGURE))
 
 
+def _marks(row: Row) -> tuple[Any, ...]:
+    return tuple(minor_version(row[name]) if name == "torchvision_version" else row[name] for name in IF_KNOWN)
+
+
 class Ledger:
     """What a store already holds."""
 
@@ -51,14 +56,18 @@ class Ledger:
 
     def _note(self, row: Row) -> None:
         self.ids.add(row["id"])
-        if row["method"] != OWN_METHOD:
-            alike = self._figures.setdefault(_figure(row), {})
-            marks = tuple(row[name] for name in IF_KNOWN)
-            alike[marks] = alike.get(marks, 0) + 1
+        if row["method"] == OWN_METHOD:
+            if row["precision"] != "stock" or not row["step_time_s"]:
+                return
+            # As `plot.py --legacy` prints it, which must not come back as a second run by another method.
+            time = float(older_script.printed_time(row["step_time_s"]))
+            row = {**row, "method": f"mean-of-{older_script.DEFAULT_STEPS}-steps", "step_time_s": time}
+        alike, marks = self._figures.setdefault(_figure(row), {}), _marks(row)
+        alike[marks] = alike.get(marks, 0) + 1
 
     def _match(self, row: Row, used: dict[Any, int]) -> bool:
         """Whether a stored figure is this one. Each stored figure answers for one row of a file."""
-        figure, marks = _figure(row), tuple(row[name] for name in IF_KNOWN)
+        figure, marks = _figure(row), _marks(row)
         alike = self._figures.get(figure, {})
         for other in sorted(alike, key=lambda other: other != marks):
             fits = all(a is None or b is None or a == b for a, b in zip(marks, other, strict=True))
@@ -141,5 +150,5 @@ def _read(path: Path, named: bool, device: str | None, ledger: Ledger) -> tuple[
     return FileReport(path, added, known=len(runs) - len(added)), runs
 
 
-def lacks_device(report: FileReport) -> bool:
-    return any(run.device == UNKNOWN_DEVICE for run in report.added)
+def without_device(report: FileReport) -> int:
+    return sum(run.device == UNKNOWN_DEVICE for run in report.added)

@@ -13,7 +13,7 @@ ARITHMETIC_SAVING = 2.25
 # A step reads every weight at least once, and a training step writes it back in fp32.
 BYTES_PER_PARAMETER = {"train": 8, "forward": 2, "infer": 2}
 LARGEST_CACHE_BYTES = 256 * 2**20
-# Their steps touch only a few rows of their tables.
+# Their forward pass touches only a few rows of their tables.
 SPARSE_MODELS = ("WideDeep",)
 
 

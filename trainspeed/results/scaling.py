@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from trainspeed.record import Key
-from trainspeed.results.pooling import Pool, grouped
+from trainspeed.record import Key, Row
+from trainspeed.results.pooling import Pool, grouped, pool
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,30 @@ def _without_devices(key: Key) -> Key:
     return key._replace(world_size=1, nodes=None, devices_per_node=None)
 
 
+def _on_one_device(key: Key) -> Key:
+    """How ranks share their work means nothing to a single device."""
+    return _without_devices(key)._replace(strategy=None, compression=None, sync_bn=None)
+
+
 def ladders(pools: Iterable[Pool]) -> list[Ladder]:
     """Every ladder with a run on several devices, longest first."""
+    pools = list(pools)
+    # A plain run is the better base than a job of one rank, so it comes last and wins.
+    singles = sorted((p for p in pools if p.key.world_size == 1), key=lambda p: p.key.strategy is None)
+    bases = {_on_one_device(single.key): single for single in singles}
     found = []
-    for rungs in grouped(pools, _without_devices).values():
+    for key, rungs in grouped((p for p in pools if p.key.world_size > 1), _without_devices).items():
+        base = bases.get(_on_one_device(key))
         rungs.sort(key=lambda rung: (rung.key.world_size, rung.key.nodes or 0))
-        if rungs[-1].key.world_size > 1:
-            found.append(Ladder(rungs, rungs[0] if rungs[0].key.world_size == 1 else None))
+        found.append(Ladder([base, *rungs] if base else rungs, base))
     return sorted(found, key=lambda ladder: -len(ladder.rungs))
+
+
+def ladder_with(made: Sequence[Row], stored: Sequence[Row]) -> Ladder | None:
+    """The ladder of runs that were just made, with stored runs for the layouts that they lack."""
+    fresh = pool(made)
+    if not fresh:
+        return None
+    keys = {member.key for member in fresh}
+    pools = [*fresh, *(member for member in pool(stored) if member.key not in keys)]
+    return next((ladder for ladder in ladders(pools) if fresh[-1] in ladder.rungs), Ladder(fresh, fresh[0]))

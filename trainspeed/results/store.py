@@ -96,7 +96,10 @@ class Store:
         for folder in self.tracked_folders:
             for place, name in files_in(folder):
                 if runfile.id_in_name(name) in run_ids:
-                    raise InputError(f"{Path(place, name)} is a tracked result; only local runs can be forgotten.")
+                    raise InputError(
+                        f"{Path(place, name)} is among the tracked results, and only local runs can be forgotten. "
+                        "If you submitted it by mistake, delete that file first."
+                    )
         with database.connect(self.path) as db, db.writing():
             for run_id in run_ids:
                 db.delete(run_id)
@@ -108,9 +111,11 @@ class Store:
     def _lacking(self, db: Database) -> list[Run]:
         """The runs whose files are there and whose rows are not, and local runs that are now tracked."""
         lacking: dict[str, Run] = {}
-        searches = [(self.folder, db.distinct("id"))]
+        searches = [(self.folder, everything := db.distinct("id"))]
         if self.tracked_folders:
             tracked = db.distinct("id", {"source": TRACKED_SOURCES})
+            # A submitted run whose tracked file is gone is a local run again.
+            everything -= tracked - {runfile.id_in_name(n) for f in self.tracked_folders for _, n in files_in(f)}
             searches += [(folder, tracked) for folder in self.tracked_folders]
         for folder, known in searches:
             for place, name in sorted(f for f in files_in(folder) if runfile.id_in_name(f[1]) not in known):

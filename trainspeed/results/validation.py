@@ -65,6 +65,8 @@ def _count_problems(run: Run) -> Iterator[str]:
     size = min(by_size, key=lambda size: abs(size - (run.input_size or 0)))
     # Position embeddings grow with the size, and the table has only a few sizes.
     exact = size == run.input_size or len({counts.params for counts in by_size.values()}) == 1
+    if not exact and run.model in physics.SPARSE_MODELS:  # Its size is its number of tables.
+        return
     if _differs(run.params, by_size[size].params, 0.05 if not exact else 1e-4 if run.source == "published" else 0):
         yield f"params is {run.params}, but the registry's {run.model} has {by_size[size].params}"
     # Inference leaves out auxiliary heads.

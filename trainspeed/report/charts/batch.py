@@ -40,9 +40,13 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
     for axes, label in zip(panels, ["Throughput (samples/s)", "Peak memory (GiB)"], strict=False):
         sizes = (pool.key.batch_size or 1 for series in chosen for pool in series)
         canvas.doubling_axis(axes, sizes, "Batch size (samples per device)")
+        if axes.dataLim.y1 > 20 * axes.dataLim.y0:  # A fast card would flatten the others.
+            axes.set_yscale("log")
+            label += ", log scale"
+        else:
+            axes.set_ylim(bottom=0)
         canvas.plain_ticks(axes.yaxis)
         axes.set_ylabel(label)
-        axes.set_ylim(bottom=0)
         axes.grid()
     figure.suptitle(canvas.wrap(title), x=0.01, ha="left", weight="bold", size=10)
     figure.legend(panels[0].lines, [line.get_label() for line in panels[0].lines], loc="outside lower left")

@@ -18,12 +18,14 @@ MOST_TICKS, MOST_LISTED = 16, 15
 
 
 def _longest(pools: Sequence[Pool]) -> tuple[list[Row], int]:
-    """The dated runs of the case that has the most, across framework versions; and how many cases have any."""
+    """The dated runs of the case that has the most, across framework versions; and how many cases have a history."""
     cases = grouped(pools, lambda key: key._replace(version=None)).values()
     dated = [[row for pool in case for row in pool.rows if row["created_at"]] for case in cases]
-    series = [sorted(rows, key=lambda row: row["created_at"]) for rows in dated if rows]
+    series = [sorted(rows, key=lambda row: row["created_at"]) for rows in dated if len(rows) > 1]
     if not series:
-        raise InputError("No selected run has a date; published figures have none. Make runs with --label COMMIT.")
+        raise InputError(
+            "No selected case has two dated runs; published figures have no date. Repeat a run with --label."
+        )
     return max(series, key=lambda rows: (len(rows), rows[-1]["created_at"])), len(series)
 
 
@@ -62,5 +64,7 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
     ]
     notes = [f"{title}: {words.count(len(rows), 'run')}, the last {few} {latest / start - 1:+.1%} on the first {few}."]
     if cases > 1:
-        notes.append(f"Left out {words.count(cases - 1, 'case')} with fewer runs. Choose with -m, -b, -s or --device.")
+        notes.append(
+            f"Left out {words.count(cases - 1, 'case')} with no more runs. Choose with -m, -b, -s or --device."
+        )
     return canvas.Chart(figure, ["Date (UTC)", "Label", "Samples/s", "Change"], cells, (2, 3), notes)

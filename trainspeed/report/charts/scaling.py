@@ -18,7 +18,7 @@ MOST_PANELS, MOST_LINES = 4, 6
 
 
 def _panel(axes: Axes, group: list[Ladder], styles: dict[str, tuple[str, str]]) -> None:
-    title, names = labels.split([ladder.rungs[0].row for ladder in group], always=["batch"], never=["devices"])
+    title, names = labels.split([ladder.rungs[-1].row for ladder in group], always=["batch"], never=["devices"])
     sizes = sorted({rung.key.world_size for ladder in group for rung in ladder.rungs})
     axes.plot([1, sizes[-1]], [1, sizes[-1]], color=canvas.FAINT, linewidth=0.8)
     for ladder, (marker, line) in zip(group, canvas.LINES, strict=False):

@@ -21,7 +21,7 @@ MAX_DATABASE_BYTES = 2 * 2**30
 # What a pooled or compared row has beyond a run's columns.
 DERIVED = (
     *("runs", "run_ids", "throughput_min", "throughput_max", "speedup", "efficiency"),
-    *("rung", "gain", "payback_steps", "command", "code"),
+    *("rung", "gain", "payback_steps", "command", "code", "limit", "workers_needed"),
 )
 PLACEHOLDER_ID = "r" + "0" * 15
 
@@ -50,7 +50,7 @@ def _from_export(row: Mapping[str, Any]) -> Run:
     if run.status == "ok" and not run.step_time_s:
         raise InputError("step_time_s is missing from a run whose status is ok")
     if run.step_time_s and run.batch_size and run.throughput and len(members) < 2:
-        implied = run.batch_size * run.world_size / run.step_time_s
+        implied = run.samples_per_step / run.step_time_s
         if abs(implied / run.throughput - 1) > 0.02:
             raise InputError(f"throughput {run.throughput:g} does not fit the step time, which gives {implied:g}")
     return run

@@ -37,6 +37,11 @@ def run(source: Source, line: int, device: str | None, cards: int = 1, **figures
     )
 
 
+def printed_time(seconds: float) -> str:
+    """The table's four decimals; more for a step too short to show in them."""
+    return f"{seconds:.4f}" if seconds >= 0.01 else f"{seconds:.6f}"
+
+
 def version(text: str | None) -> str | None:
     """torchvision's version. A spreadsheet turns 0.14 into 0,14, and 0.20 into 0.2."""
     if text is None:

@@ -1,0 +1,82 @@
+"""`loader`: time a real DataLoader that decodes JPEGs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any
+
+from trainspeed import registry
+from trainspeed.cli import options
+from trainspeed.config import Config, check_whole
+from trainspeed.errors import InputError
+from trainspeed.jobs import feeding
+from trainspeed.record import Run
+from trainspeed.report import words
+
+MOST_WORKERS = 512
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "With -m, the model is measured too, and the tuned path's options apply to it."
+    add = parser.add_argument_group("the loader").add_argument
+    add("--workers", type=options.listed(options.whole), default=[1, 4, 8], metavar="N,N", help="default: 1,4,8")
+    add("--pipeline", choices=feeding.PIPELINES, default="basic", help="default: basic")
+    add("--data", metavar="DIR", help="an ImageFolder (default: a generated set)")
+    options.add_case(parser, sweeps=False)
+    options.add_timing(parser)
+    options.add_output(parser)
+
+
+def _sentence(found: dict[str, Any], model: Run, loaders: list[Run]) -> str:
+    assert model.throughput
+    text = f"The {found['limit']} is the limit: {model.model} takes {words.number(model.throughput)} samples/s"
+    text += f" on {model.device}, which needs about {words.count(found['workers_needed'], 'worker')}"
+    cores = loaders[0].details["cores"]
+    return (
+        f"{text}; this machine has only {words.count(cores, 'core')}."
+        if found["workers_needed"] > cores
+        else f"{text}."
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    config = Config(**{"batch_size": feeding.PIPELINES[args.pipeline], **options.one_case(args, "loader")})
+    for workers in args.workers:
+        check_whole("--workers", workers, 0, MOST_WORKERS)
+    if args.data is not None and not os.path.isdir(args.data):
+        raise InputError(f"--data {args.data} is not a folder.")
+    size = config.input_size or registry.resolve(config.model).size
+
+    from dataclasses import replace
+
+    from trainspeed.cli import terminal
+    from trainspeed.cli.outcome import Outcome
+    from trainspeed.cli.progress import ProgressDisplay
+    from trainspeed.jobs.measurement import measure
+    from trainspeed.jobs.workers import Launcher
+    from trainspeed.report import overview
+
+    outcome, runs, model = Outcome(args), [], None
+    with Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:
+        if args.model:
+            model = measure(config, launcher, display)
+            display.clear()
+            outcome.save(model)
+            size = model.input_size
+        for workers in dict.fromkeys(args.workers):
+            feed = feeding.Feed(workers, args.pipeline, args.data and os.path.abspath(args.data))
+            runs.append(feeding.measure_loader(feed, replace(config, input_size=size), launcher, display))
+            display.clear()
+            outcome.report_briefly(runs[-1], f"{words.count(workers, 'worker')}:")
+    good = [run for run in runs if run.throughput]
+    found = feeding.verdict(good, model) if model and model.throughput and good else {}
+    if not args.json:
+        terminal.print_table(overview.HEADER, overview.cells([run.row() for run in runs], "workers"), range(1, 5))
+    if model and args.json:
+        terminal.print_json(model.row() | found)
+    if model and model.error:
+        terminal.error(model.error)
+    if model and found:
+        (terminal.note if args.json else terminal.say)(_sentence(found, model, good))
+    return outcome.exit_status

@@ -1,0 +1,86 @@
+"""`scale`: one case on more and more devices."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+from trainspeed import registry
+from trainspeed.cli import options
+from trainspeed.config import PARALLEL_ONLY, Config
+from trainspeed.errors import InputError
+from trainspeed.measure.host import usable_cores
+from trainspeed.record import Row
+from trainspeed.report import words
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_case(parser, sweeps=False)
+    options.add_parallel(parser, ladder=True)
+    options.add_timing(parser)
+    options.add_output(parser)
+
+
+def _configs(args: argparse.Namespace) -> list[Config]:
+    counts, args.procs = sorted(set(args.procs)), None
+    settings = options.one_case(args, "scale")
+    alone = {name: value for name, value in settings.items() if name not in PARALLEL_ONLY}
+    return [Config(**{**(settings if count != 1 else alone), "procs": count}) for count in counts]
+
+
+def _links(row: Row) -> list[str]:
+    added, bandwidth = row["communication_s"], row["all_reduce_bytes_per_s"]
+    return [
+        "" if added is None else words.duration(added, 3),
+        f"{words.number(bandwidth / 1e9)} GB/s" if bandwidth else "",
+    ]
+
+
+def main(args: argparse.Namespace) -> int:
+    configs = _configs(args)
+    registry.resolve(configs[0].model)
+
+    from trainspeed.cli import terminal
+    from trainspeed.cli.outcome import Outcome
+    from trainspeed.cli.progress import ProgressDisplay
+    from trainspeed.jobs.measurement import Case, measure
+    from trainspeed.jobs.teams import under_torchrun
+    from trainspeed.jobs.workers import Launcher
+    from trainspeed.report import advice, tables
+    from trainspeed.results.scaling import ladder_with
+
+    if under_torchrun():
+        raise InputError("`scale` starts its own ranks. Under torchrun make a plain run; it joins the same table.")
+    outcome, runs = Outcome(args), []
+    with Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:
+        # The largest job first, so that too many ranks are refused at once. Every rung gets its recipe.
+        largest = Case(configs[-1], launcher, display)
+        largest.plan()
+        shared: dict[str, Any] = largest.unsuited_parts()
+        if largest.machine["device_type"] == "cpu" and not configs[0].threads:
+            shared["threads"] = max(1, usable_cores() // (configs[-1].procs or 1))
+        for config in configs:
+            display.title = words.count(config.procs or 1, "rank")
+            runs.append(measure(replace(config, **shared), launcher, display))
+            display.clear()
+            outcome.save(runs[-1])
+    made = [run.row() for run in runs]
+    stored = outcome.store.rows({"model": [runs[0].model]}) if outcome.saves and outcome.store_works else []
+    ladder = ladder_with(made, stored)
+    rows = tables.ladder_rows([ladder]) if ladder else []
+    if args.json:
+        for row in [*rows, *(row | {"speedup": None, "efficiency": None} for row in made if row["status"] != "ok")]:
+            terminal.print_json(row)
+    elif ladder:
+        title, *cells = tables.ladder_cells([ladder])
+        lines = [title, *(line + _links(row) for line, row in zip(cells, rows, strict=True))]
+        terminal.print_table([*tables.LADDER_HEADER, "Communication", "All-reduce"], lines, range(8))
+    if ladder and not ladder.one_device:
+        terminal.warn("There is no one-device run with the same settings, so no speedup. Add 1 to --procs.")
+    for run in runs:
+        for name, text in advice.warnings(run):
+            terminal.warn(f"{words.count(run.world_size, 'rank')}, {name}: {text}")
+        if run.error:
+            terminal.error(f"With {words.count(run.world_size, 'rank')}: {run.error}")
+    return outcome.exit_status

@@ -1,0 +1,101 @@
+"""Times a real DataLoader."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from trainspeed.errors import InputError
+
+PREFETCH = 2
+# After a pause longer than this, workers may have filled their queues.
+LONGEST_PAUSE_S = 0.05
+SHARED_MEMORY = "/dev/shm"
+
+
+def _pipeline(name: str, size: int) -> transforms.Compose:
+    finish = [transforms.ToTensor(), transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
+    if name == "basic":
+        return transforms.Compose([transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), *finish])
+    bicubic = transforms.InterpolationMode.BICUBIC
+    crop = transforms.RandomResizedCrop(size, interpolation=bicubic)
+    augment = transforms.RandAugment(magnitude=9)
+    erase = transforms.RandomErasing(0.25, value="random")
+    return transforms.Compose([crop, transforms.RandomHorizontalFlip(), augment, *finish, erase])
+
+
+class Photos(Dataset[Any]):
+    def __init__(self, images: list[tuple[str, int]], pipeline: str, size: int) -> None:
+        self.images, self.transform = images, _pipeline(pipeline, size)
+
+    def __getitem__(self, index: int) -> Any:
+        path, label = self.images[index]
+        try:
+            with Image.open(path) as image:
+                decoded = image.convert("RGB")
+        except Exception as error:
+            raise InputError(f"Cannot decode {path} ({error}); remove or replace it.") from None
+        return self.transform(decoded), label
+
+
+def _endless(count: int) -> Iterator[int]:
+    """One shuffled pass after another, so that no epoch's end restarts the workers."""
+    order, rng = list(range(count)), random.Random(0)
+    while True:
+        rng.shuffle(order)
+        yield from order
+
+
+def _shared_memory_advice(cause: str) -> InputError:
+    return InputError(f"Too little shared memory: {cause}. Use fewer workers or a smaller -b, or Docker's --shm-size.")
+
+
+class Loading:
+    def __init__(self, images: list[tuple[str, int]], pipeline: str, size: int, batch_size: int, workers: int) -> None:
+        self._queued = workers * PREFETCH
+        needed = (self._queued + 1) * batch_size * 3 * size * size * 4
+        with contextlib.suppress(OSError):
+            if workers and needed > (free := shutil.disk_usage(SHARED_MEMORY).free):
+                raise _shared_memory_advice(f"{workers} workers need {needed >> 20} MiB, and {free >> 20} MiB is free")
+        dataset, prefetch = Photos(images, pipeline, size), PREFETCH if workers else None
+        loader = DataLoader(
+            dataset, batch_size, sampler=_endless(len(images)), num_workers=workers, prefetch_factor=prefetch
+        )
+        self._batches = iter(loader)
+        self._last_end = float("-inf")
+
+    def _take(self, count: int) -> None:
+        try:
+            for _ in range(count):
+                next(self._batches)
+        except InputError as error:  # A worker's error comes back wrapped in its traceback.
+            raise InputError(str(error).strip().rpartition("InputError: ")[2]) from error
+        except RuntimeError as error:
+            if re.search(r"(?i)shared memory|bus error|No space left", str(error)):
+                raise _shared_memory_advice("a worker could not hand over its batch") from error
+            raise
+
+    def block(self, steps: int) -> float:
+        """Every batch that counts was made while the clock ran.
+
+        A block starts where the last one ended. After a pause, what was prefetched meanwhile is thrown away first.
+        """
+        start = self._last_end
+        if time.perf_counter() - start > LONGEST_PAUSE_S or not self._queued:
+            self._take(self._queued * 3 // 2)
+            start = time.perf_counter()
+        self._take(steps)
+        self._last_end = time.perf_counter()
+        return self._last_end - start
+
+    def close(self) -> None:
+        del self._batches  # Its workers then remove their temporary files.

@@ -1,0 +1,140 @@
+"""One rank of a data-parallel job: joining, wrapping the model, and measuring the links between ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from statistics import median
+from typing import Any
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainspeed.config import Config
+from trainspeed.errors import InputError
+
+# A block with at least so many parameters is sharded, and gathered, on its own.
+SHARD_PARAMETERS = 1_000_000
+PROBE_BYTES = (4 * 2**20, 256 * 2**20)
+
+
+def join(device: torch.device, rank: int, world_size: int, meeting: dict[str, Any], timeout: float) -> str:
+    """Returns the backend. Ranks of one machine meet in a file, and listen on loopback only."""
+    backend = {"cuda": "nccl", "cpu": "gloo"}.get(device.type, "")
+    if not backend or not distributed.is_available() or (backend == "nccl" and not distributed.is_nccl_available()):
+        raise InputError(f"This PyTorch has no distributed backend for {device.type}; use CUDA on Linux, or the CPU.")
+    # The parent decides when a rank has hung, and names it; PyTorch's own limit comes later.
+    patience = timedelta(seconds=2 * timeout + 60)
+    store: distributed.Store
+    if meeting["one_machine"] and sys.platform != "win32":
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
+    if "file" in meeting:
+        store = distributed.FileStore(meeting["file"], world_size)
+    else:
+        server = distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=patience)
+        store = distributed.PrefixStore(meeting["prefix"], server)
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=patience)
+    return backend
+
+
+def rank() -> int:
+    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+
+
+def collectives_issued() -> int:
+    """A rank that hangs falls behind the others, which go on to wait in the next collective."""
+    with contextlib.suppress(Exception):
+        return distributed.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
+    return 0
+
+
+def barrier(device: torch.device) -> None:
+    token = torch.zeros(1, device=device)
+    distributed.all_reduce(token)
+    token.item()
+
+
+def shard(model: nn.Module, config: Config, device: torch.device) -> None:
+    try:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    except ImportError as error:
+        raise InputError("--strategy fsdp needs torch 2.6 or later; upgrade, or use ddp.") from error
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(config.compression or "")
+    options: dict[str, Any] = {
+        "mesh": distributed.device_mesh.init_device_mesh(device.type, (distributed.get_world_size(),)),
+        "mp_policy": MixedPrecisionPolicy(reduce_dtype=dtype),
+    }
+    stacks = [module for module in model.modules() if isinstance(module, nn.Sequential | nn.ModuleList)]
+    for block in reversed([block for stack in stacks for block in stack]):
+        is_container = isinstance(block, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        if not is_container and sum(p.numel() for p in block.parameters()) >= SHARD_PARAMETERS:
+            fully_shard(block, **options)
+    fully_shard(model, **options)
+
+
+class _Objective(nn.Module):
+    """Gives DDP the model's parameters, and a forward pass that may be compiled together with its loss."""
+
+    def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self._forward = model, forward
+
+    def forward(self, *arguments: Any) -> Any:
+        return self._forward(*arguments)
+
+
+def replicate(model: nn.Module, forward: Callable[..., Any], config: Config) -> DistributedDataParallel:
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    replica = DistributedDataParallel(_Objective(model, forward), gradient_as_bucket_view=True)
+    if config.compression:
+        replica.register_comm_hook(None, getattr(default_hooks, f"{config.compression}_compress_hook"))
+    return replica
+
+
+@contextlib.contextmanager
+def unsharded_gradients(model: Any) -> Iterator[None]:
+    """FSDP's counterpart of DDP's `no_sync`."""
+    model.set_requires_gradient_sync(False)
+    try:
+        yield
+    finally:
+        model.set_requires_gradient_sync(True)
+
+
+def all_reduce_bandwidth(model: nn.Module, device: torch.device) -> float:
+    """Bytes per second over each rank's link ("bus bandwidth"), for a message the size of the gradients."""
+    ranks = distributed.get_world_size()
+    size = min(max(4 * sum(p.numel() for p in model.parameters()), PROBE_BYTES[0]), PROBE_BYTES[1])
+    message, times = torch.zeros(size // 4, device=device), []
+    for _ in range(6):
+        barrier(device)
+        started = time.perf_counter()
+        distributed.all_reduce(message)
+        message[0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * (ranks - 1) / ranks * size / median(times[1:])
+
+
+class Mailbox:
+    """torchrun's key-value store, through which the ranks' parents agree."""
+
+    def __init__(self, timeout: float) -> None:
+        meeting = distributed.rendezvous("env://", timeout=timedelta(seconds=timeout))
+        store, _, _ = next(meeting)
+        self._store = distributed.PrefixStore(f"mail/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+
+    def post(self, key: str, text: str) -> None:
+        self._store.set(key, text)
+
+    def read(self, keys: list[str], wait_s: float) -> list[str | None]:
+        deadline = time.monotonic() + wait_s
+        while not (complete := self._store.check(keys)) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return [self._store.get(key).decode() if complete or self._store.check([key]) else None for key in keys]
