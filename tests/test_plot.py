@@ -54,12 +54,19 @@ def assert_legible(figure):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["--compare", "--compare -m resnet50,vgg1* --baseline P40", "--compare --device P40", "--batch", "--scaling"],
+    [
+        "--compare",
+        "--compare -m resnet50,vgg1* --baseline P40",
+        "--compare --device P40",
+        "--batch",
+        "--scaling",
+        "--relative",
+    ],
 )
 def test_charts_of_the_shipped_results(cli, shipped, drawn, tmp_path, arguments):
     result = cli("plot", "--db", shipped, *arguments.split())
     name = arguments.split()[0][2:] + ".png"
-    assert result.status == 0 and f"Wrote {name}" in result.out and "Samples/s" in result.out
+    assert result.status == 0 and f"Wrote {name}" in result.out and "ResNet" in result.out
     assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
     assert_legible(drawn[0])
 

@@ -25,6 +25,7 @@ def run(
     *,
     db: str | os.PathLike[str] | None = None,
     save: bool = True,
+    python: str | None = None,
     **options: Any,
 ) -> Run:
     """Measure one case and return its run. `options` are the fields of `Config`.
@@ -39,7 +40,7 @@ def run(
     store = Store(db)
     if save:
         store.check_destination()
-    with Launcher() as launcher:
+    with Launcher(python) as launcher:
         result = sweep.run_case(case, launcher)
     if save:
         try:

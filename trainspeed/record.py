@@ -89,6 +89,11 @@ class Run:
     method: str = OWN_METHOD
     pair_id: str | None = None
     side: str | None = None
+    variant: str | None = None
+    ratio: float | None = None
+    ratio_low: float | None = None
+    ratio_high: float | None = None
+    verdict: str | None = None
 
     step_time_s: float | None = None
     ci_low_s: float | None = None
@@ -209,6 +214,7 @@ class Key(NamedTuple):
     sync_bn: bool | None
     workers: int | None
     pipeline: str | None
+    variant: str | None
     threads: int | None
     framework: str
     version: str | None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from dataclasses import replace
 from typing import Any
 
 from trainspeed import registry
@@ -13,8 +14,6 @@ from trainspeed.errors import InputError
 from trainspeed.jobs import feeding
 from trainspeed.record import Run
 from trainspeed.report import words
-
-MOST_WORKERS = 512
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,12 +42,10 @@ def _sentence(found: dict[str, Any], model: Run, loaders: list[Run]) -> str:
 def main(args: argparse.Namespace) -> int:
     config = Config(**{"batch_size": feeding.PIPELINES[args.pipeline], **options.one_case(args, "loader")})
     for workers in args.workers:
-        check_whole("--workers", workers, 0, MOST_WORKERS)
+        check_whole("--workers", workers, 0, feeding.MOST_WORKERS)
     if args.data is not None and not os.path.isdir(args.data):
         raise InputError(f"--data {args.data} is not a folder.")
     size = config.input_size or registry.resolve(config.model).size
-
-    from dataclasses import replace
 
     from trainspeed.cli import terminal
     from trainspeed.cli.outcome import Outcome
@@ -65,7 +62,7 @@ def main(args: argparse.Namespace) -> int:
             outcome.save(model)
             size = model.input_size
         for workers in dict.fromkeys(args.workers):
-            feed = feeding.Feed(workers, args.pipeline, args.data and os.path.abspath(args.data))
+            feed = feeding.Feed(workers, args.pipeline, args.data)
             runs.append(feeding.measure_loader(feed, replace(config, input_size=size), launcher, display))
             display.clear()
             outcome.report_briefly(runs[-1], f"{words.count(workers, 'worker')}:")

@@ -23,6 +23,7 @@ COMMANDS = {
     "tune": ("tune", "search for the fastest recipe of a model on this device"),
     "scale": ("scale", "run one case on more and more devices, and give the speedup"),
     "loader": ("loader", "time a DataLoader that decodes JPEGs, and say whether it can feed a model"),
+    "ab": ("ab", "compare a candidate with a baseline, as a gate for CI"),
     "import": ("import_results", "add results from tables, logs, Speed stats, timm or another trainspeed"),
     "submit": ("submit", "check local runs and prepare them for a pull request"),
     "validate": ("validate", "check run files, and that the committed results.db holds only tracked results"),

@@ -133,6 +133,10 @@ def add_timeout(parser: Any) -> None:
     parser.add_argument("--timeout", type=real, metavar="S", help="a worker silent for so long is hung (default: 900)")
 
 
+def add_python(parser: Any) -> None:
+    parser.add_argument("--python", metavar="PATH", help="another interpreter for the workers; it needs only torch")
+
+
 def add_output(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the result")
     group.add_argument("--label", metavar="TEXT", help="a note stored with the run, such as a commit")

@@ -13,6 +13,7 @@ VIEWS = {
     "compare": "devices side by side, per model (the default)",
     "batch": "throughput and memory against batch size",
     "scaling": "speedup against the number of devices",
+    "relative": "relative speed of A/B pairs, with intervals",
     "history": "one case across dates and labels",
 }
 TABLES = {".md": "md", ".csv": "csv", ".json": "json", ".tex": "latex"}
@@ -52,7 +53,7 @@ def _settle(args: argparse.Namespace) -> None:
     if not args.table and (args.raw or args.legacy or args.json or (suffix in TABLES and view in (None, "scaling"))):
         args.table = "json" if args.json else TABLES.get(suffix or "", "md")
     args.view = view or "compare"
-    if args.table and args.view not in ("compare", "scaling", "relative"):
+    if args.table and args.view not in ("compare", "scaling"):
         raise InputError(f"--{args.view} has no table to export; use --table --raw with the same filters.")
     if args.baseline and (args.table or args.view != "compare"):
         raise InputError("--baseline goes with the --compare chart only.")

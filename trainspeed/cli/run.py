@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--resume", action="store_true", help="skip the cases that this machine has done")
     group.add_argument("--dry-run", action="store_true", help="list the cases, and run none")
     group.add_argument("--profile", action="store_true", default=None, help="add phases, kernels and a trace")
+    options.add_python(parser)
     options.add_output(parser)
 
 
@@ -70,7 +71,7 @@ def main(args: argparse.Namespace) -> int:
         raise InputError("--resume does not work under torchrun, whose nodes may not see the same database.")
     args.no_save = args.no_save or not teams.is_first_rank()
     outcome = Outcome(args)
-    with _only_rank_0_prints(), Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:
+    with _only_rank_0_prints(), Launcher(args.python, debug=args.debug) as launcher, ProgressDisplay() as display:
         many = Sweep(cases, launcher, display, outcome)
         if args.resume:
             many.skip_done()

@@ -91,10 +91,12 @@ def _write_table(args: argparse.Namespace, rows: Sequence[Row]) -> None:
 
 
 def _chart(args: argparse.Namespace, rows: Sequence[Row], run: Run | None, filtered: bool) -> Chart:
-    from trainspeed.report.charts import batch, compare, history, scaling, single
+    from trainspeed.report.charts import batch, compare, history, relative, scaling, single
 
     if run:
         return single.chart(run)
+    if args.view == "relative":
+        return relative.chart(rows)
     if args.view == "compare":
         chart = compare.chart(_pools(rows), filtered, args.baseline)
     else:

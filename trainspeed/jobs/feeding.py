@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,13 +13,14 @@ from trainspeed.config import Config
 from trainspeed.jobs.assembly import base_run, failed
 from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.jobs.sampling import Sampler
-from trainspeed.jobs.workers import Launcher, WorkerFault
-from trainspeed.record import Run, Sample
+from trainspeed.jobs.workers import Launcher, Worker, WorkerFault
+from trainspeed.record import Run
 
 # Each pipeline's default batch size.
 PIPELINES = {"basic": 64, "swin": 32}
 # Workers deliver in turns, so batches come in bursts. A block is a whole number of turns.
 TURNS_PER_BLOCK = 2
+MOST_WORKERS = 512
 
 
 @dataclass(frozen=True)
@@ -28,38 +30,75 @@ class Feed:
     data: str | None = None
 
 
+class LoaderSession:
+    """A fresh worker with a running loader."""
+
+    def __init__(self, worker: Worker, feed: Feed, config: Config) -> None:
+        self.worker = worker
+        self.sampler = Sampler(self._time_block, config, multiple=TURNS_PER_BLOCK * feed.workers or 1)
+
+    def _time_block(self, steps: int) -> float:
+        return self.worker.call("load", steps=steps)["seconds"]
+
+    def finish(self) -> None:
+        self.worker.call("close_loader")
+
+    def close(self) -> None:
+        self.worker.close()
+
+    def __enter__(self) -> LoaderSession:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class LoaderCase:
+    """What `measurement.Case` is to a model."""
+
+    def __init__(self, feed: Feed, config: Config, launcher: Launcher, observer: Observer = SILENT) -> None:
+        self.feed, self.config, self.launcher, self.observer = feed, config, launcher, observer
+        self._shape = {"workers": feed.workers, "pipeline": feed.pipeline, "batch_size": config.batch_size}
+        self._size = config.input_size or 224
+        self._facts: dict[str, Any] = {"model": "DataLoader", "mode": "loader", "label": config.label}
+
+    def start(self) -> LoaderSession:
+        self.observer.phase(f"Loading with {self.feed.workers} workers")
+        data, tick = self.feed.data, self.observer.progress
+        source = {"folder": os.path.abspath(data or paths.cache_folder() / "photos-1"), "generate": not data}
+        session = LoaderSession(self.launcher.start(self.config.timeout), self.feed, self.config)
+        try:
+            self._facts |= session.worker.call("open", tick, device="cpu", threads=self.config.threads or 1)
+            self._facts |= session.worker.call("open_loader", tick, size=self._size, **source, **self._shape)
+            for _ in session.sampler.warm_up():
+                tick()
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+    def run(self, sessions: Sequence[LoaderSession], fault: WorkerFault | None = None) -> Run:
+        run = base_run(self._facts | self._shape | {"input_size": self._size})
+        if fault:
+            return failed(run, fault, privacy.scrub(str(fault), filter(None, [self.feed.data])))
+        samplers = [session.sampler for session in sessions]
+        samples = [sample._replace(process=index) for index, each in enumerate(samplers) for sample in each.samples]
+        run = replace(run, stop_reason=samplers[-1].stop_reason, warmup_steps=samplers[0].warmup_steps)
+        return summary.with_samples(run, samples).sealed()
+
+
 def measure_loader(feed: Feed, config: Config, launcher: Launcher, observer: Observer = SILENT) -> Run:
-    size, samples = config.input_size or 224, list[Sample]()
-    facts: dict[str, Any] = {
-        "model": "DataLoader",
-        "mode": "loader",
-        "workers": feed.workers,
-        "pipeline": feed.pipeline,
-    }
-    facts |= {"batch_size": config.batch_size, "input_size": size, "label": config.label}
-    source = {"folder": feed.data or str(paths.cache_folder() / "photos-1"), "generate": feed.data is None}
+    case, sessions = LoaderCase(feed, config, launcher, observer), []
     try:
-        for process in range(config.repeats):
-            observer.phase(f"Loading with {feed.workers} workers")
-            with launcher.start(config.timeout) as worker:
-                facts |= worker.call("open", observer.progress, device="cpu", threads=config.threads or 1)
-                shape = {"size": size, "batch_size": config.batch_size, "workers": feed.workers}
-                facts |= worker.call("open_loader", observer.progress, pipeline=feed.pipeline, **source, **shape)
-                sampler = Sampler(
-                    lambda steps: worker.call("load", steps=steps)["seconds"],
-                    config,
-                    multiple=TURNS_PER_BLOCK * feed.workers or 1,
-                )
-                for _ in sampler.warm_up():
-                    observer.progress()
-                for _ in sampler.sample():
-                    observer.progress(sampler.progress())
-                worker.call("close_loader")
-            samples += [sample._replace(process=process) for sample in sampler.samples]
+        for _ in range(config.repeats):
+            with case.start() as session:
+                for _ in session.sampler.sample():
+                    observer.progress(session.sampler.progress())
+                session.finish()
+            sessions.append(session)
     except WorkerFault as fault:
-        return failed(base_run(facts), fault, privacy.scrub(str(fault), filter(None, [feed.data])))
-    run = replace(base_run(facts), stop_reason=sampler.stop_reason, warmup_steps=sampler.warmup_steps)
-    return summary.with_samples(run, samples).sealed()
+        return case.run([], fault)
+    return case.run(sessions)
 
 
 def verdict(loaders: Sequence[Run], model: Run) -> dict[str, Any]:

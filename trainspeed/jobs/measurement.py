@@ -38,6 +38,8 @@ class Case:
         self.counts: dict[str, Any] = {}
         self.machine: dict[str, Any] = {}
         self.fallbacks: dict[str, str] = {}
+        # Weights and a batch to start from, shared with the other side of a comparison.
+        self.start_file: str | None = None
 
     def open(self) -> Session:
         """A fresh worker on the device, with `config` decided for that device."""
@@ -86,7 +88,7 @@ class Case:
         while True:
             session = self.open()
             try:
-                session.prepare(self.model, self.config)
+                session.prepare(self.model, self.config, self.start_file)
                 session.warm_up()
             except BaseException as error:
                 session.close()

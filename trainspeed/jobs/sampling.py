@@ -82,6 +82,11 @@ class Sampler:
             or self.warmup[-1].at_s - self.warmup[0].at_s >= WARMUP_CAP_S
         )
 
+    def take(self) -> None:
+        """One more block, for a caller with its own stopping rule."""
+        while not self._time(self.block_steps(), self.samples):
+            pass
+
     def sample(self) -> Iterator[None]:
         """Yields after each block."""
         exact, done = self._config.steps, 0

@@ -52,12 +52,14 @@ class Session:
                 self.facts["driver"] = self.card.driver()
         return self.facts
 
-    def prepare(self, model: ModelRef, config: Config) -> None:
+    def prepare(self, model: ModelRef, config: Config, start_file: str | None = None) -> None:
         self.opened()
         if self.card:
             self.other_load = self.card.other_load()
         self.observer.phase("Building and compiling" if config.compile else "Building")
-        self.facts |= self.worker.call("prepare", self.observer.progress, model=asdict(model), config=asdict(config))
+        self.facts |= self.worker.call(
+            "prepare", self.observer.progress, model=asdict(model), config=asdict(config), start_file=start_file
+        )
         self.sampler = Sampler(self.time_block, config, self.facts["setup_steps"])
 
     def time_block(self, steps: int) -> float | None:

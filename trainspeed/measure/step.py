@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from trainspeed.config import Config
 from trainspeed.measure import parallel, rewrites
 from trainspeed.measure.faults import NotTrained
 from trainspeed.measure.optimizers import make_optimizer
-from trainspeed.measure.workload import Workload, call
+from trainspeed.measure.workload import Workload, call, tensors
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 NEVER = 2**31 - 1
@@ -47,6 +48,8 @@ class Step:
         if any(map(nn.parameter.is_lazy, self.model.parameters())):  # They take their shapes from a first pass.
             with torch.no_grad():
                 call(self.model, self.inputs)
+        if workload.start_file:
+            self._share_start(workload.start_file)
         if config.rewrite:
             rewrites.rewrite(self.model)
         if config.channels_last:
@@ -82,6 +85,18 @@ class Step:
             self.forward = replica = parallel.replicate(self.model, self.forward, config)
             self.unshared = replica.no_sync
         self.uncaptured = self.run
+
+    def _share_start(self, file: str) -> None:
+        """The first process writes its weights and batch, and later ones read them: seeds differ between versions."""
+        batch = tensors((self.inputs, self.target))
+        if not os.path.exists(file):
+            torch.save([dict(self.model.state_dict()), batch], file)
+            return
+        weights, theirs = torch.load(file, map_location="cpu", weights_only=True)
+        self.model.load_state_dict(weights)
+        if not parallel.rank():  # The other ranks keep batches of their own.
+            for own, shared in zip(batch, theirs, strict=True):
+                own.detach().copy_(shared)
 
     def _output(self, inputs: Any, target: Any) -> Any:
         return call(self.model, inputs)

@@ -134,8 +134,12 @@ class Backend:
             | {"default_optimizer": None if workload.make_optimizer else workload.default_optimizer}
         )
 
-    def prepare(self, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    def first_loss(self, model: dict[str, Any], config: dict[str, Any], start_file: str) -> dict[str, Any]:
+        return {"loss": trajectory.first_loss(Workload(ModelRef(**model)), Config(**config), self.device, start_file)}
+
+    def prepare(self, model: dict[str, Any], config: dict[str, Any], start_file: str | None = None) -> dict[str, Any]:
         self.config, self.workload = Config(**config), Workload(ModelRef(**model))
+        self.workload.start_file = start_file
         with self._blaming_parts():
             self.trainer = Trainer(self.workload, self.config, self.device, bool(self.seat))
             facts: dict[str, Any] = {"setup_steps": self.trainer.set_up()}

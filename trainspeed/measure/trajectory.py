@@ -10,12 +10,21 @@ from torch import Tensor, nn
 
 from trainspeed.config import Config
 from trainspeed.measure.proof import spaced_values
+from trainspeed.measure.step import Step
 from trainspeed.measure.trainer import Trainer
-from trainspeed.measure.workload import Workload, tensors
+from trainspeed.measure.workload import Workload, call, tensors
 
 UPDATES = 6  # three before a graph's capture, and three replays
 VALUES_PER_TENSOR = 256
 DROP_RATES = ("dropout", "attention_dropout", "drop_prob", "drop_rate")
+
+
+def _turn_off_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        kind = type(module).__name__
+        for name in ("p",) if "Dropout" in kind or kind == "StochasticDepth" else DROP_RATES:
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
 
 
 def make_repeatable(model: nn.Module) -> nn.Module:
@@ -23,12 +32,9 @@ def make_repeatable(model: nn.Module) -> nn.Module:
 
     At its usual initialisation a deep ResNet magnifies rounding errors so much that no two runs agree.
     """
+    _turn_off_dropout(model)
     for module in model.modules():
         kind = type(module).__name__
-        names = ("p",) if "Dropout" in kind or kind == "StochasticDepth" else DROP_RATES
-        for name in names:
-            if isinstance(getattr(module, name, None), float):
-                setattr(module, name, 0.0)
         last_norm = getattr(module, "bn3" if kind.endswith("Bottleneck") else "bn2", None)
         if kind.endswith(("Bottleneck", "BasicBlock")) and isinstance(last_norm, nn.BatchNorm2d):
             nn.init.constant_(last_norm.weight, 0.02)
@@ -56,3 +62,15 @@ def trace(workload: Workload, config: Config, device: torch.device, seed: int) -
         "weights": (_values(model.parameters()) - weights).tolist(),
         "statistics": (_values(model.buffers()) - statistics).nan_to_num().tolist(),
     }
+
+
+def first_loss(workload: Workload, config: Config, device: torch.device, start_file: str) -> float:
+    """Of the shared weights and batch, without dropout. Outside `train`, the mean size of the output."""
+    workload.start_file = start_file
+    step = Step(workload, config, device)
+    _turn_off_dropout(step.model)
+    with torch.no_grad(), step.autocast():
+        output = call(step.model, step.inputs)
+        return float(
+            step.loss(output, step.target) if config.mode == "train" else tensors(output)[0].float().abs().mean()
+        )

@@ -53,6 +53,7 @@ class Workload:
         self.ref = ref
         self.is_users = ref.content_hash is not None
         self.adjust: Callable[[nn.Module], nn.Module] = lambda model: model
+        self.start_file: str | None = None
         self._variant = () if ref.variant is None else (ref.variant,)
         if self.is_users:
             sys.path.insert(0, os.path.dirname(ref.file))  # for the modules beside it

@@ -9,6 +9,7 @@ from trainspeed.report import words
 
 METHODS = {
     OWN_METHOD: "steady state",
+    "ab-interleaved": "A/B",
     "speed-stats": "Speed stats mean",
     "scaling-table": "scaling table",
     "timm-benchmark": "timm's benchmark",
@@ -62,6 +63,7 @@ FACETS: dict[str, Callable[[Row], str]] = {
     "accumulation": lambda row: f"{row['accumulation']} batches a step" if row["accumulation"] else "",
     "devices": _devices,
     "sharing": _sharing,
+    "variant": lambda row: row["variant"] or "",
     "threads": lambda row: (
         words.count(row["threads"], "thread") if row["device_type"] == "cpu" and row["threads"] else ""
     ),

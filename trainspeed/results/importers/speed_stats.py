@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainspeed import summary
+from trainspeed.config import PRECISIONS, SWITCHES
 from trainspeed.record import Run
 from trainspeed.registry import canonical_model
 from trainspeed.results.importers.source import MAX_ROWS, Source
@@ -34,6 +35,19 @@ def _settings(source: Source, line: int, text: str) -> dict[str, Any]:
             found["workers" if number[1] == "num_workers" else "world_size"] = int(number[2])
         elif setting == "backward is disabled":
             found["mode"] = "forward"
+        elif shape := re.fullmatch(r"input_shape=\[([1-9]\d{0,6}), ?([1-9]\d{0,4})\]", setting):
+            found |= {"batch_size": int(shape[1]), "input_size": int(shape[2])}
+        # The rest but for "ddp" is what our own comments add.
+        elif number := re.fullmatch(r"(batch_size|accumulation)=([1-9]\d{0,6})|classes=(\d{1,7})", setting):
+            found[number[1] or "num_classes"] = int(number[2] or number[3]) or None
+        elif word := re.fullmatch(rf"(precision)=({'|'.join(PRECISIONS)})|(mode)=(infer)", setting):
+            found = (
+                dict.fromkeys(SWITCHES, False) | found | {word[1] or word[3]: word[2] or word[4], "warmup_steps": None}
+            )
+        elif setting in SWITCHES:
+            found[setting] = True
+        elif version := re.fullmatch(r"version=(\S{1,40})", setting):
+            found["framework_version"] = version[1]
         elif setting != "ddp":
             raise source.error(line, f"the setting {setting[:40]!r} is not one that we know the meaning of")
     return found
@@ -51,7 +65,7 @@ def _run(source: Source, line: int, timing: re.Match[str], device: str | None) -
         pipeline = name.removesuffix(" dataloader")
         fields |= {"model": "DataLoader", "mode": "loader", "pipeline": pipeline}
     elif "batch_size" in fields:
-        fields |= {"model": canonical_model(name), "num_classes": 1000, "precision": "fp32", "warmup_steps": 5}
+        fields = {"model": canonical_model(name), "num_classes": 1000, "precision": "fp32", "warmup_steps": 5} | fields
     else:
         raise source.error(line, "the timing has no input_shape")
     run = Run(
@@ -84,6 +98,7 @@ def read(source: Source) -> list[Run]:
         elif "Relative speed:" in line:
             if unpaired >= 2:
                 runs[-2:] = _paired(runs[-2], runs[-1], seen)
+                runs[-2] = _with_interval(runs[-2], runs[-1], line)
             unpaired = 0
         elif _LOOKS_LIKE_TIMING.search(line):
             raise source.error(number, "expected a timing like 'PyTorch resnet50 time: 1.5ms (= 150ms / 100, …)'")
@@ -96,3 +111,12 @@ def _paired(candidate: Run, baseline: Run, seen: dict[str, int]) -> list[Run]:
     seen[both] = seen.get(both, 0) + 1
     pair_id = "p" + hashlib.sha256(f"{both}{seen[both]}".encode()).hexdigest()[:15]
     return [replace(candidate, pair_id=pair_id, side="candidate"), replace(baseline, pair_id=pair_id, side="baseline")]
+
+
+def _with_interval(candidate: Run, baseline: Run, line: str) -> Run:
+    found = re.search(rf"(?:, interval ({_NUMBER}) to ({_NUMBER}))?, (pass|fail|inconclusive)$", line)
+    if not found or not baseline.step_time_s or not candidate.step_time_s:
+        return candidate
+    low, high = (float(end) if end else None for end in (found[1], found[2]))
+    ratio = baseline.step_time_s / candidate.step_time_s
+    return replace(candidate, ratio=ratio, ratio_low=low, ratio_high=high, verdict=found[3])

@@ -1,0 +1,97 @@
+"""Turn the arguments or the suite of `ab` into pairs of sides."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from itertools import product
+from typing import Any, NamedTuple
+
+from trainspeed import registry
+from trainspeed.cli import options
+from trainspeed.config import WEEK, Config, check_real
+from trainspeed.errors import InputError
+from trainspeed.gate import Gate
+from trainspeed.jobs import sides, sweep
+from trainspeed.jobs.sides import Side
+
+BUDGET_S = 120.0
+SIDE_KEYS = {*sweep.FIELDS, *sides.LOADER_KEYS, "python"}
+LISTS = (*sweep.AXES, "workers")
+_TYPES = {f.name: str(f.type).removesuffix(" | None") for f in fields(Config)} | {"workers": "int"}
+_SWITCH = dict.fromkeys(["on", "true", "yes", "1"], True) | dict.fromkeys(["off", "false", "no", "0"], False)
+
+
+class Match(NamedTuple):
+    baseline: Side
+    candidate: Side
+    gate: Gate
+    budget_s: float
+
+
+def _value(key: str, text: str) -> Any:
+    convert: Any = {"int": int, "float": float, "bool": lambda word: _SWITCH[word.casefold()]}.get(
+        _TYPES.get(key, ""), str
+    )
+    try:
+        return convert(text)
+    except (KeyError, ValueError):
+        expected = {"int": "a whole number", "float": "a number", "bool": "on or off"}[_TYPES[key]]
+        raise InputError(f"{key} must be {expected}, not {text!r}.") from None
+
+
+def parse_side(given: str | Mapping[str, Any]) -> dict[str, Any]:
+    """`precision=bf16,compile=on,OMP_NUM_THREADS=4`, or a suite's table. Capitals name a variable."""
+    if isinstance(given, str):
+        # A comma belongs to the value unless a new key follows it.
+        items = [item.partition("=") for item in re.split(r",\s*(?=[\w-]+=)", given.strip()) if item]
+        if bare := [key for key, equals, _ in items if not equals]:
+            raise InputError(f"{bare[0]!r} must be key=value, such as compile=on.")
+        given = {key: text for key, _, text in items}
+    elif not isinstance(given, Mapping):
+        raise InputError(f"A side must be key=value pairs, not {given!r}.")
+    side = {}
+    for written, value in given.items():
+        key = written.replace("-", "_")
+        if not sides.is_variable(key) and key not in SIDE_KEYS:
+            raise InputError(f"A side has no option {written!r}; an environment variable is written in capitals.")
+        side[key] = _value(key, value) if isinstance(value, str) else value
+    return side
+
+
+def _expand(settings: dict[str, Any]) -> list[Match]:
+    own = [parse_side(settings.pop(name, "")) for name in ("baseline", "candidate")]
+    ratios, max_ms = settings.pop("min_ratio", Gate.min_ratio), settings.pop("max_ms", None)
+    check_real("--max-time", budget_s := settings.pop("max_time", BUDGET_S), WEEK)
+    axes = {name: v if isinstance(v := settings[name], list) else [v] for name in LISTS if name in settings}
+    if "model" in axes:
+        axes["model"] = [name for text in axes["model"] for name in registry.select(str(text))]
+    cases = [settings | dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    ratios = ratios if isinstance(ratios, list) else [ratios]
+    if not cases or len(ratios) not in (1, len(cases)):
+        raise InputError(
+            f"There are {len(cases)} cases and {len(ratios)} values of --min-ratio; give one, or one each."
+        )
+    return [
+        Match(Side.of(case, own[0]), Side.of(case, own[1]), Gate(ratios[index % len(ratios)], max_ms), budget_s)
+        for index, case in enumerate(cases)
+    ]
+
+
+def matches(args: argparse.Namespace) -> list[Match]:
+    names = ("baseline", "candidate", "min_ratio", "max_ms", "python", *sides.LOADER_KEYS)
+    given = options.settings(args) | {name: value for name in names if (value := getattr(args, name)) is not None}
+    if args.suite is None:
+        return _expand(given)
+
+    from trainspeed.jobs import suite
+
+    found = []
+    for place, settings in suite.load(args.suite, {*SIDE_KEYS, *names}):
+        try:
+            found += _expand(settings | given)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from error
+    return found

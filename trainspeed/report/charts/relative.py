@@ -1,0 +1,60 @@
+"""Relative speed of linked pairs of runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import median
+
+from trainspeed.errors import InputError
+from trainspeed.record import Row, comparison_key
+from trainspeed.report import labels, words
+from trainspeed.report.charts import bars
+from trainspeed.report.charts.canvas import Chart
+
+MOST_BARS = 70
+Pair = tuple[Row, Row]
+
+
+def _bar(label: str, pairs: list[Pair]) -> bars.Bar:
+    ratios = [baseline["step_time_s"] / candidate["step_time_s"] for baseline, candidate in pairs]
+    candidate, value = pairs[0][1], median(ratios)
+    low, high, text = min(ratios), max(ratios), f"{value:.2f}"
+    if len(pairs) > 1:
+        text += f"  ({len(pairs)} pairs)"
+    elif candidate["ratio_high"]:
+        low, high, text = candidate["ratio_low"] or 0, candidate["ratio_high"], f"{text}  {candidate['verdict'] or ''}"
+    return bars.Bar(label, candidate["device"], value, low, high, text)
+
+
+def chart(rows: Sequence[Row]) -> Chart:
+    sides = {(row["pair_id"], row["side"]): row for row in rows if row["pair_id"] and row["step_time_s"]}
+    panels: dict[str, dict[object, list[Pair]]] = {}
+    latest_first = sorted(sides.values(), key=lambda row: row["created_at"] or "", reverse=True)
+    for candidate in (row for row in latest_first if row["side"] == "candidate"):
+        if baseline := sides.get((candidate["pair_id"], "baseline")):
+            _, (first, second) = labels.split([baseline, candidate])
+            title = f"{second or 'plain'} against {first or 'plain'}" if first or second else "A case against itself"
+            # Ratios without an interval of their own are pooled, so that their range shows the noise.
+            case = candidate["pair_id"] if candidate["ratio_high"] else comparison_key(candidate)
+            group = f"{title}{' in loading' * (candidate['mode'] == 'loader')}, device {labels.device(candidate)}"
+            panels.setdefault(words.printable(group), {}).setdefault(case, []).append((baseline, candidate))
+    if not panels:
+        raise InputError("The selected runs hold no pair. Make one with `ab`, or `import` a Speed stats comment.")
+    drawn, cells, room = [], [], MOST_BARS
+    for title, cases in panels.items():
+        chosen = list(cases.values())[:room]
+        room -= len(chosen)
+        if chosen:
+            chosen.sort(key=lambda c: [c[0][1][n] or 0 for n in ("world_size", "input_size", "batch_size", "workers")])
+            shared, names = labels.split([c[0][1] for c in chosen], never=["device", "software", "method"])
+            panel = [_bar(name or shared, pairs) for name, pairs in zip(names, chosen, strict=True)]
+            drawn.append(bars.Panel(f"{title}: {shared}" if shared and any(names) else title, panel))
+            cells += [[drawn[-1].title]]
+            cells += [[b.label, f"{b.value:.2f}", f"{b.low:.2f} to {b.high:.2f}" * (b.high > b.low)] for b in panel]
+    left_out = sum(map(len, panels.values())) - (MOST_BARS - room)
+    footnote = (
+        "Above 1, the first named is faster. A line spans a comparison's interval, or the range of several pairs."
+    )
+    figure = bars.draw(drawn, "Relative speed (baseline time / candidate time)", footnote, reference=1.0)
+    notes = [f"Left out {words.count(left_out, 'older case')}. Choose with -m or --device."] if left_out else []
+    return Chart(figure, ["Case", "Relative speed", "Interval or range"], cells, (1, 2), notes)
