@@ -88,3 +88,19 @@ def test_a_recipe_that_changes_the_maths_is_told_apart(launcher, model_file):
     referee = Referee(model, launcher)
     assert referee.compare(replace(config, fused_optimizer=True)).problem is None
     assert "differ from the eager model" in referee.compare(replace(config, channels_last=True)).problem
+
+
+@pytest.mark.parametrize(
+    ("machine", "asked", "convolution", "matmul", "variables", "recorded"),
+    [
+        (AMPERE, "stock", True, False, {}, "stock"),
+        (AMPERE, "fp32", False, False, {}, "fp32"),
+        (AMPERE, "stock", True, True, {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"}, "tf32"),
+        (AMPERE, "stock", True, False, {"NVIDIA_TF32_OVERRIDE": "0"}, "fp32"),
+        (AMPERE, "bf16", True, True, {}, "bf16"),
+        (VOLTA, "stock", True, True, {}, "stock"),
+    ],
+)
+def test_the_row_has_the_precision_that_really_ran(machine, asked, convolution, matmul, variables, recorded):
+    facts = machine | {"settings": {"tf32_convolution": convolution, "tf32_matmul": matmul}, "variables": variables}
+    assert recipe.effective_precision(asked, facts) == recorded

@@ -12,7 +12,7 @@ from typing import Any
 import trainspeed
 from trainspeed import privacy, summary
 from trainspeed.config import Config
-from trainspeed.jobs import telemetry
+from trainspeed.jobs import recipe, telemetry
 from trainspeed.jobs.session import Session
 from trainspeed.jobs.workers import WorkerFault
 from trainspeed.names import UNKNOWN_DEVICE, canonical_device
@@ -57,6 +57,7 @@ def assemble(
     for session in sessions[:1]:
         known |= session.facts
     known |= {
+        "precision": recipe.effective_precision(config.precision, known),
         "model": model.name,
         "model_hash": model.content_hash,
         "clipped": bool(config.clip) if config.mode == "train" else None,

@@ -73,3 +73,13 @@ def _parallel(config: Config, machine: Mapping[str, Any]) -> dict[str, Any]:
         "accumulation": None if config.accumulation == 1 else config.accumulation,
         "sync_bn": config.sync_bn or None,
     }
+
+
+def effective_precision(asked: str | None, facts: Mapping[str, Any]) -> str | None:
+    """A variable or a model file can switch TF32 behind our back, as NVIDIA's containers do."""
+    settings = facts.get("settings", {})
+    if asked not in ("stock", "fp32", "tf32") or not facts.get("tf32") or "tf32_matmul" not in settings:
+        return asked
+    if facts["variables"].get("NVIDIA_TF32_OVERRIDE") == "0":
+        return "fp32"
+    return "tf32" if settings["tf32_matmul"] else "stock" if settings["tf32_convolution"] else "fp32"
