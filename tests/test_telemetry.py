@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from trainspeed import privacy
@@ -50,3 +52,14 @@ def test_scrub(text, expected):
 
 def test_only_known_variables_are_recorded():
     assert privacy.speed_variables({"OMP_NUM_THREADS": "4", "HF_TOKEN": "secret"}) == {"OMP_NUM_THREADS": "4"}
+
+
+@pytest.mark.parametrize(("reserved", "spilled"), [(8, False), (9, True)])
+def test_memory_beyond_the_cards_is_a_spill(monkeypatch, reserved, spilled):
+    import torch
+
+    from trainspeed.measure import devices
+
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: reserved)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=8))
+    assert devices.has_spilled(torch.device("cuda")) is spilled
