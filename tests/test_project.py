@@ -34,12 +34,7 @@ def test_imports_go_one_way():
             assert top not in FRAMEWORKS or layer in ("zoo", "measure"), path
             if layer in ("zoo", "measure"):
                 assert top in {*FRAMEWORKS, *sys.stdlib_module_names, "trainspeed", "numpy", "PIL"}, (path, top)
-            if (
-                top == "trainspeed"
-                and rest
-                and rest[0] != "__version__"
-                and layer not in ("__init__.py", "__main__.py")
-            ):
+            if top == "trainspeed" and rest and layer not in ("__init__.py", "__main__.py"):
                 assert rank(rest[0]) <= rank(layer), (path, rest)
 
 

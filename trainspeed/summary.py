@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -20,6 +20,11 @@ def by_process(samples: Sequence[Sample]) -> list[list[Sample]]:
     for sample in samples:
         processes.setdefault(sample.process, []).append(sample)
     return list(processes.values())
+
+
+def joined(processes: Iterable[Sequence[Sample]]) -> list[Sample]:
+    """The reverse of `by_process`."""
+    return [sample._replace(process=index) for index, samples in enumerate(processes) for sample in samples]
 
 
 def step_times(samples: Sequence[Sample]) -> list[float]:

@@ -6,10 +6,8 @@ import argparse
 import re
 from collections.abc import Mapping
 from dataclasses import fields
-from itertools import product
 from typing import Any, NamedTuple
 
-from trainspeed import registry
 from trainspeed.cli import options
 from trainspeed.config import WEEK, Config, check_real
 from trainspeed.errors import InputError
@@ -65,12 +63,9 @@ def _expand(settings: dict[str, Any]) -> list[Match]:
     own = [parse_side(settings.pop(name, "")) for name in ("baseline", "candidate")]
     ratios, max_ms = settings.pop("min_ratio", Gate.min_ratio), settings.pop("max_ms", None)
     check_real("--max-time", budget_s := settings.pop("max_time", BUDGET_S), WEEK)
-    axes = {name: v if isinstance(v := settings[name], list) else [v] for name in LISTS if name in settings}
-    if "model" in axes:
-        axes["model"] = [name for text in axes["model"] for name in registry.select(str(text))]
-    cases = [settings | dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    cases = sweep.combinations(settings, LISTS)
     ratios = ratios if isinstance(ratios, list) else [ratios]
-    if not cases or len(ratios) not in (1, len(cases)):
+    if len(ratios) not in (1, len(cases)):
         raise InputError(
             f"There are {len(cases)} cases and {len(ratios)} values of --min-ratio; give one, or one each."
         )

@@ -6,7 +6,6 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from trainspeed import registry
 from trainspeed.cli import options
 from trainspeed.config import PARALLEL_ONLY, Config
 from trainspeed.errors import InputError
@@ -39,7 +38,6 @@ def _links(row: Row) -> list[str]:
 
 def main(args: argparse.Namespace) -> int:
     configs = _configs(args)
-    registry.resolve(configs[0].model)
 
     from trainspeed.cli import terminal
     from trainspeed.cli.outcome import Outcome

@@ -6,7 +6,6 @@ import argparse
 import math
 from typing import TYPE_CHECKING, Any
 
-from trainspeed import registry
 from trainspeed.cli import options
 from trainspeed.config import WEEK, Config, check_real
 from trainspeed.errors import InputError
@@ -71,7 +70,6 @@ def main(args: argparse.Namespace) -> int:
     if config.procs or under_torchrun():
         raise InputError("`tune` searches on one device; give its recipe to --procs or torchrun afterwards.")
     check_real("--budget", args.budget, WEEK)
-    registry.resolve(config.model)
 
     from trainspeed.cli import terminal
     from trainspeed.cli.outcome import Outcome

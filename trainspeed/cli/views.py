@@ -57,7 +57,7 @@ def _pools(rows: Sequence[Row]) -> list[Pool]:
 
 
 def _table_rows(args: argparse.Namespace, rows: Sequence[Row]) -> Sequence[Row]:
-    if not args.raw and (note := _unranked_note(rows)) and pool(rows[:1000]):
+    if not args.raw and (note := _unranked_note(rows)) and not all(map(why_unranked, rows)):  # else the error says it
         terminal.warn(note)
     if args.legacy:
         wanted = [row for row in rows if args.raw or not why_unranked(row)]

@@ -87,7 +87,7 @@ def failed(run: Run, fault: WorkerFault, cause: str) -> Run:
 
 
 def _with_measurements(run: Run, sessions: Sequence[Session]) -> Run:
-    samples = [s._replace(process=index) for index, each in enumerate(sessions) for s in each.sampler.samples]
+    samples = summary.joined(session.sampler.samples for session in sessions)
     reasons = {session.sampler.stop_reason for session in sessions}
     raised = {
         "partly_trained": run.details.get("trained_share", 1) < PARTLY_TRAINED,

@@ -83,15 +83,10 @@ class _Duel:
             return
         for index in range(2):
             self._case(index).plan()
-        if (
-            len(
-                {
-                    (c.model, c.config.batch_size, c.config.input_size, c.config.num_classes, c.config.mode)
-                    for c in self.cases
-                }
-            )
-            > 1
-        ):
+        workloads = {
+            (c.model, c.config.batch_size, c.config.input_size, c.config.num_classes, c.config.mode) for c in self.cases
+        }
+        if len(workloads) > 1:
             return
         self.observer.phase("Comparing first losses")
         off: dict[str, Any] = dict.fromkeys((*SWITCHES, *PARALLEL_ONLY, "procs"))

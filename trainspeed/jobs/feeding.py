@@ -82,7 +82,7 @@ class LoaderCase:
         if fault:
             return failed(run, fault, privacy.scrub(str(fault), filter(None, [self.feed.data])))
         samplers = [session.sampler for session in sessions]
-        samples = [sample._replace(process=index) for index, each in enumerate(samplers) for sample in each.samples]
+        samples = summary.joined(sampler.samples for sampler in samplers)
         run = replace(run, stop_reason=samplers[-1].stop_reason, warmup_steps=samplers[0].warmup_steps)
         return summary.with_samples(run, samples).sealed()
 

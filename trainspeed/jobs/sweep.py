@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any
@@ -36,19 +36,24 @@ class Planned:
         return cls(Config(**{**settings, **start}), wants_largest)
 
 
-def grid(settings: Mapping[str, Any]) -> list[Planned]:
-    """Every combination of the settings' lists, each checked. Models may be globs."""
-    axes = {name: v if isinstance(v := settings[name], list) else [v] for name in AXES if name in settings}
-    axes["model"] = [name for text in axes.get("model", [Config.model]) for name in registry.select(str(text))]
+def combinations(settings: Mapping[str, Any], names: Sequence[str] = AXES) -> list[dict[str, Any]]:
+    """The settings once for each combination of the named lists. Models may be globs."""
+    settings = {"model": Config.model, **settings}
+    axes = {name: v if isinstance(v := settings[name], list) else [v] for name in names if name in settings}
+    axes["model"] = [name for text in axes["model"] for name in registry.select(str(text))]
     if empty := [name for name, values in axes.items() if not values]:
         raise InputError(f"{option(empty[0])} has an empty list.")
     if (count := math.prod(map(len, axes.values()))) > MOST_CASES:
         raise InputError(f"These lists make {count:,} cases; the limit is {MOST_CASES:,}.")
-    names = [name for name in AXES if name in axes]
-    cases = []
-    for values in product(*(axes[name] for name in names)):
-        case = {**settings, **dict(zip(names, values, strict=True))}
-        if case.get("mode", "train") != "train" and "train" in axes["mode"]:
+    return [{**settings, **dict(zip(axes, values, strict=True))} for values in product(*axes.values())]
+
+
+def grid(settings: Mapping[str, Any]) -> list[Planned]:
+    """Every combination, checked. Where some train, the others leave the training options out."""
+    combined, cases = combinations(settings), []
+    some_train = any(case.get("mode") == "train" for case in combined)
+    for case in combined:
+        if some_train and case["mode"] != "train":
             case = {name: value for name, value in case.items() if name not in TRAINING_ONLY}
         cases.append(Planned.of(case))
     return list(dict.fromkeys(cases))

@@ -65,15 +65,12 @@ class Store:
         except OSError as error:
             raise StoreError(f"Cannot write to {self.folder}: {error.strerror}. {_rescue(run)}") from error
         try:
-            self._add([run])
+            with database.connect(self.path) as db, db.writing():
+                db.put([run])
+                db.put(self._lacking(db))
         except StoreError as error:
             raise StoreError(f"{error} The run is safe in {file}, and is added once the database opens.") from error
         return file
-
-    def _add(self, runs: Sequence[Run]) -> None:
-        with database.connect(self.path) as db, db.writing():
-            db.put(runs)
-            db.put(self._lacking(db))
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[Database]:
@@ -111,14 +108,15 @@ class Store:
     def _lacking(self, db: Database) -> list[Run]:
         """The runs whose files are there and whose rows are not, and local runs that are now tracked."""
         lacking: dict[str, Run] = {}
-        searches = [(self.folder, everything := db.distinct("id"))]
+        known_ids, searches = db.distinct("id"), []
         if self.tracked_folders:
-            tracked = db.distinct("id", {"source": TRACKED_SOURCES})
+            tracked_ids = db.distinct("id", {"source": TRACKED_SOURCES})
+            tracked_files = [file for folder in self.tracked_folders for file in files_in(folder)]
             # A submitted run whose tracked file is gone is a local run again.
-            everything -= tracked - {runfile.id_in_name(n) for f in self.tracked_folders for _, n in files_in(f)}
-            searches += [(folder, tracked) for folder in self.tracked_folders]
-        for folder, known in searches:
-            for place, name in sorted(f for f in files_in(folder) if runfile.id_in_name(f[1]) not in known):
+            known_ids -= tracked_ids - {runfile.id_in_name(name) for _, name in tracked_files}
+            searches.append((tracked_files, tracked_ids))
+        for files, known in [(files_in(self.folder), known_ids), *searches]:
+            for place, name in sorted(file for file in files if runfile.id_in_name(file[1]) not in known):
                 try:
                     run = runfile.read(Path(place, name))
                 except InputError as error:
