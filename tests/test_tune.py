@@ -30,6 +30,12 @@ def test_the_winner_is_confirmed_and_its_command_and_lines_work(cli, model_file,
     assert_lines_train(winner["code"])
 
 
+def test_the_advice_is_on_the_row_that_it_reproduces(cli, model_file, short, monkeypatch):
+    monkeypatch.setattr(tuning.Tuning, "holds", False)
+    rows = cli("tune", "-m", model_file(LIKES_CHANNELS_LAST), *HELD, "--json").rows
+    assert len(rows) == 3 and [row["rung"] for row in rows if "command" in row] == ["start"]
+
+
 def test_a_faster_recipe_that_trains_differently_is_rejected(cli, model_file, short):
     result = cli("tune", "-m", model_file(f"{LIKES_CHANNELS_LAST}\nx = x if x.is_contiguous() else -x"), *HELD)
     assert "Not kept: channels-last: it does not train like the eager model" in result.out

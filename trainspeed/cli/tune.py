@@ -93,7 +93,7 @@ def main(args: argparse.Namespace) -> int:
     rungs, say = _rungs(tuning), terminal.warn if args.json else terminal.say
     if args.json:
         for rung in rungs:
-            terminal.print_json(rung | (advice if rung is rungs[-1] else {}))
+            terminal.print_json(rung | (advice if rung is rungs[-1 if tuning.holds else 0] else {}))
     else:
         terminal.say(f"{stock.run.model}, size {stock.run.input_size}, on {stock.run.device}", "bold")
         terminal.print_table(HEADER, map(_cells, rungs), range(1, 6))
