@@ -20,6 +20,7 @@ from trainspeed.results.store import Store
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="written for Linux's loopback and process model")
 ON_RANK_1 = "if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1: "
 SHORT = ["-b", "4", "--device", "cpu", "--steps", "6", "--warmup", "2", "--json"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 NEEDS_FSDP = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
 
 
@@ -151,26 +152,36 @@ def test_two_jobs_at_once_listen_on_loopback_only(model_file, tmp_path):
     assert addresses and addresses <= {"127.0.0.1", "::1"} and all(map(is_gone, family))
 
 
-def two_nodes(*arguments):
+def start_nodes(*programs):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
+    torchrun = [*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    nodes = [
-        subprocess.Popen([*torchrun, f"--node-rank={rank}", BENCHMARK[1], *arguments], env=environment, **streams)
-        for rank in range(2)
+    return [
+        subprocess.Popen([*torchrun, f"--node-rank={rank}", *program], env=environment, **streams)
+        for rank, program in enumerate(programs)
     ]
+
+
+def two_nodes(*arguments):
+    nodes = start_nodes(*[[BENCHMARK[1], *arguments]] * 2)
     outputs = [node.communicate() for node in nodes]
     assert outputs[1][0] == ""
     return [json.loads(line) for line in outputs[0][0].splitlines()], [node.returncode for node in nodes]
+
+
+def test_a_node_whose_script_never_joins_is_named(model_file):
+    first, absent = start_nodes(
+        [BENCHMARK[1], "-m", model_file(), *SHORT, "--timeout", "8"], ["--no-python", "sleep", "600"]
+    )
+    try:
+        row = json.loads(first.communicate()[0])
+    finally:
+        absent.terminate()
+        absent.communicate()
+    assert (first.returncode, row["status"], row["world_size"], row["nodes"]) == (1, "failed", 2, 2)
+    assert row["error"].startswith("Rank 1 never joined")
 
 
 def test_a_sweep_on_two_nodes_under_torchrun_survives_its_ranks_faults(model_file):
@@ -205,9 +216,17 @@ def test_scale_adds_stored_rows_from_other_nodes(cli, model_file):
 
 
 @pytest.mark.gpu
-def test_nccl_under_torchrun(model_file):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", BENCHMARK[1], "-m", model_file()]
-    done = subprocess.run(
-        [*torchrun, "--steps", "6", "--sync-bn", "--compression", "bf16", "--json"], stdout=subprocess.PIPE
-    )
-    assert (json.loads(done.stdout)["backend"], done.returncode) == ("nccl", 0)
+@pytest.mark.parametrize(
+    "options", ["--sync-bn --compression bf16", "--strategy fsdp --precision bf16 --clip 1", "--fast --accumulation 2"]
+)
+def test_nccl_under_torchrun(model_file, options):
+    command = [*TORCHRUN, "--standalone", BENCHMARK[1], "-m", model_file(), "--steps", "6", "--json", *options.split()]
+    done = subprocess.run(command, stdout=subprocess.PIPE)
+    row = json.loads(done.stdout)
+    assert (row["backend"], done.returncode) == ("nccl", 0) and "fallback" not in row["flags"], row
+
+
+@pytest.mark.gpu
+def test_more_ranks_than_this_machine_has_gpus(cli, model_file):
+    result = cli("-m", model_file(), "--procs", torch.cuda.device_count() + 1)
+    assert result.status == 2 and "ranks cannot share one" in result.error

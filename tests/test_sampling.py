@@ -7,7 +7,7 @@ import pytest
 
 from trainspeed import stats, summary
 from trainspeed.config import Config
-from trainspeed.jobs.sampling import Sampler
+from trainspeed.jobs.sampling import Sampler, stop_reason
 from trainspeed.measure import timing
 from trainspeed.record import Run, Sample
 
@@ -30,6 +30,12 @@ def drive(clock, **options):
     list(sampler.warm_up())
     list(sampler.sample())
     return sampler, summary.with_samples(Run(model="m", device="d", batch_size=10), sampler.samples)
+
+
+def test_repeats_have_converged_only_if_each_has():
+    rng = random.Random(0)
+    noisy, steady = (drive(FakeClock(cost))[0] for cost in (lambda _: rng.uniform(0.2, 1), lambda _: 0.04))
+    assert (stop_reason([noisy, steady]), stop_reason([steady, steady])) == ("max_time", "converged")
 
 
 def test_a_slow_first_step_is_left_out():

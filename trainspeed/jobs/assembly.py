@@ -12,7 +12,8 @@ from typing import Any
 import trainspeed
 from trainspeed import privacy, summary
 from trainspeed.config import Config
-from trainspeed.jobs import recipe, telemetry
+from trainspeed.jobs import recipe, teams, telemetry
+from trainspeed.jobs.sampling import stop_reason
 from trainspeed.jobs.session import Session
 from trainspeed.jobs.workers import WorkerFault
 from trainspeed.names import UNKNOWN_DEVICE, canonical_device
@@ -64,7 +65,7 @@ def assemble(
         "flags": ("fallback",) if fallbacks else (),
         "fallbacks": {part: scrub(reason) for part, reason in fallbacks.items()},
     }
-    run = base_run({"world_size": config.procs or 1} | known)
+    run = base_run(teams.planned_layout(config) | known)
     if fault:
         return failed(run, fault, scrub(str(fault)))
     return physics.checked(_with_measurements(_with_telemetry(run, sessions), sessions)).sealed()
@@ -88,7 +89,6 @@ def failed(run: Run, fault: WorkerFault, cause: str) -> Run:
 
 def _with_measurements(run: Run, sessions: Sequence[Session]) -> Run:
     samples = summary.joined(session.sampler.samples for session in sessions)
-    reasons = {session.sampler.stop_reason for session in sessions}
     raised = {
         "partly_trained": run.details.get("trained_share", 1) < PARTLY_TRAINED,
         "straggler": "straggler" in run.details,
@@ -98,7 +98,7 @@ def _with_measurements(run: Run, sessions: Sequence[Session]) -> Run:
     run = replace(
         run,
         warmup_steps=sessions[0].sampler.warmup_steps,
-        stop_reason="max_time" if "max_time" in reasons else reasons.pop(),
+        stop_reason=stop_reason(session.sampler for session in sessions),
         peak_memory_bytes=max(session.facts.get("peak_memory_bytes") or 0 for session in sessions) or None,
         flags=(*run.flags, *(flag for flag, is_raised in raised.items() if is_raised)),
         details={**run.details, "warmup": [[s.steps, s.seconds] for s in sessions[0].sampler.warmup]},

@@ -12,7 +12,7 @@ from trainspeed import paths, privacy, summary
 from trainspeed.config import Config
 from trainspeed.jobs.assembly import base_run, failed
 from trainspeed.jobs.observer import SILENT, Observer
-from trainspeed.jobs.sampling import Sampler
+from trainspeed.jobs.sampling import Sampler, stop_reason
 from trainspeed.jobs.workers import Launcher, Worker, WorkerFault
 from trainspeed.record import Run
 
@@ -83,7 +83,7 @@ class LoaderCase:
             return failed(run, fault, privacy.scrub(str(fault), filter(None, [self.feed.data])))
         samplers = [session.sampler for session in sessions]
         samples = summary.joined(sampler.samples for sampler in samplers)
-        run = replace(run, stop_reason=samplers[-1].stop_reason, warmup_steps=samplers[0].warmup_steps)
+        run = replace(run, stop_reason=stop_reason(samplers), warmup_steps=samplers[0].warmup_steps)
         return summary.with_samples(run, samples).sealed()
 
 

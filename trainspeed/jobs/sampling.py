@@ -6,7 +6,7 @@ The rules see only the times that `time_block` returns, so tests drive them with
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from trainspeed import stats
 from trainspeed.config import Config
@@ -117,3 +117,9 @@ class Sampler:
             return sum(sample.steps for sample in self.samples) / self._config.steps
         elapsed = self.samples[-1].at_s if self.samples else 0
         return min(1.0, elapsed / (self._config.duration or self._config.max_time))
+
+
+def stop_reason(samplers: Iterable[Sampler]) -> str | None:
+    """Of several processes: the run has not converged if any of them ran out of time."""
+    reasons = {sampler.stop_reason for sampler in samplers}
+    return "max_time" if "max_time" in reasons else reasons.pop()

@@ -35,6 +35,14 @@ def is_first_rank() -> bool:
     return not under_torchrun() or os.environ["RANK"] == "0"
 
 
+def planned_layout(config: Config) -> dict[str, int]:
+    """For the row of a job that fails before its ranks can say where they are."""
+    if not under_torchrun():
+        return {"world_size": config.procs or 1}
+    names = {"world_size": "WORLD_SIZE", "nodes": "GROUP_WORLD_SIZE", "devices_per_node": "LOCAL_WORLD_SIZE"}
+    return {column: int(os.environ[name]) for column, name in names.items()}
+
+
 class Relay:
     """This process's line to the other processes of a torchrun job, through a worker that holds no device."""
 
