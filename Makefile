@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+ONEFLOW_PYTHON ?= python3.10
 ARGS ?= -m ResNet50 -b 64 -s 224
 
-.PHONY: run test lint
+.PHONY: run test test-frameworks lint
 
 run: $(VENV)/.installed
 	$(BIN)/python TrainingBenchmark.py $(ARGS)
@@ -11,6 +12,9 @@ run: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2
+
+test-frameworks: $(VENV)/.installed-dev .venv-oneflow/.installed .venv-jax/.installed
+	$(BIN)/python -m pytest -m frameworks
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -27,3 +31,14 @@ $(VENV)/.installed: requirements.txt | $(BIN)/python
 $(VENV)/.installed-dev: requirements.txt requirements-dev.txt | $(BIN)/python
 	$(BIN)/python -m pip install -r requirements-dev.txt
 	touch $@ $(VENV)/.installed
+
+.venv-oneflow/.installed:
+	$(ONEFLOW_PYTHON) -m venv .venv-oneflow
+	.venv-oneflow/bin/python -m pip install oneflow==0.9.0 flowvision==0.2.1 numpy==1.26.4 \
+		nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11==11.10.3.66
+	touch $@
+
+.venv-jax/.installed:
+	$(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/python -m pip install torch==2.11.0 torchvision==0.26.0 torchax==0.0.13 jax
+	touch $@

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from trainspeed.errors import InputError
 
 MODES = ("train", "forward", "infer")
 PRECISIONS = ("stock", "fp32", "tf32", "fp16", "bf16")
+FRAMEWORK_NAMES = ("torch", "oneflow", "jax")
 OPTIMIZERS = ("sgd", "adam", "adamw")
+DEFAULT_LR = {"sgd": 0.01, "adam": 1e-3, "adamw": 1e-3}
+SGD_OPTIONS: dict[str, Any] = {"momentum": 0.9, "weight_decay": 5e-4}
 # The on/off parts of the tuned path. None in a Config means "on under --fast, else off".
 SWITCHES = ("channels_last", "cudnn_benchmark", "fused_optimizer", "rewrite", "compile", "cuda_graph")
 
@@ -40,6 +44,7 @@ REAL_LIMITS = {
 }
 CHOICES = {
     "mode": MODES,
+    "framework": FRAMEWORK_NAMES,
     "precision": PRECISIONS,
     "optimizer": OPTIMIZERS,
     "strategy": ("ddp", "fsdp"),
@@ -103,6 +108,7 @@ class Config:
     profile: bool = False
     label: str | None = None
     price_per_hour: float | None = None
+    framework: str = "torch"
 
     def __post_init__(self) -> None:
         self._check_values()

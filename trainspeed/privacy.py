@@ -38,6 +38,7 @@ SPEED_VARIABLES = (
     "TORCHINDUCTOR_MAX_AUTOTUNE",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
     "TORCH_CUDNN_V8_API_DISABLED",
+    "XLA_FLAGS",
 )
 
 _FOLDER = r"[^\s/\\'\"]+(?: [^\s/\\'\"]+){0,2}"

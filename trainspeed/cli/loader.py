@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from trainspeed import registry
+from trainspeed import frameworks, registry
 from trainspeed.cli import options
 from trainspeed.config import Config, check_whole
 from trainspeed.errors import InputError
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", metavar="DIR", help="an ImageFolder (default: a generated set)")
     options.add_case(parser, sweeps=False)
     options.add_timing(parser)
+    options.add_python(parser)
     options.add_output(parser)
 
 
@@ -41,6 +42,7 @@ def _sentence(found: dict[str, Any], model: Run, loaders: list[Run]) -> str:
 
 def main(args: argparse.Namespace) -> int:
     config = Config(**{"batch_size": feeding.PIPELINES[args.pipeline], **options.one_case(args, "loader")})
+    frameworks.check_loader(config)
     for workers in args.workers:
         check_whole("--workers", workers, 0, feeding.MOST_WORKERS)
     if args.data is not None and not os.path.isdir(args.data):
@@ -55,7 +57,7 @@ def main(args: argparse.Namespace) -> int:
     from trainspeed.report import overview
 
     outcome, runs, model = Outcome(args), [], None
-    with Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:
+    with Launcher(args.python, debug=args.debug) as launcher, ProgressDisplay() as display:
         if args.model:
             model = measure(config, launcher, display)
             display.clear()

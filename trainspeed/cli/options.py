@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from trainspeed import registry
-from trainspeed.config import LARGEST, MODES, OPTIMIZERS, PRECISIONS, Config, option
+from trainspeed.config import FRAMEWORK_NAMES, LARGEST, MODES, OPTIMIZERS, PRECISIONS, Config, option
 from trainspeed.errors import InputError
 
 SWITCH_HELP = {
@@ -134,7 +134,9 @@ def add_timeout(parser: Any) -> None:
 
 
 def add_python(parser: Any) -> None:
-    parser.add_argument("--python", metavar="PATH", help="another interpreter for the workers; it needs only torch")
+    add = parser.add_argument
+    add("--framework", type=str.lower, help=f"{', '.join(FRAMEWORK_NAMES)} (default: torch)")
+    add("--python", metavar="PATH", help="another interpreter for the workers; it needs only the framework")
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:

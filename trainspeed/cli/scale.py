@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_case(parser, sweeps=False)
     options.add_parallel(parser, ladder=True)
     options.add_timing(parser)
+    options.add_python(parser)
     options.add_output(parser)
 
 
@@ -51,7 +52,7 @@ def main(args: argparse.Namespace) -> int:
     if under_torchrun():
         raise InputError("`scale` starts its own ranks. Under torchrun make a plain run; it joins the same table.")
     outcome, runs = Outcome(args), []
-    with Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:
+    with Launcher(args.python, debug=args.debug) as launcher, ProgressDisplay() as display:
         # The largest job first, so that too many ranks are refused at once. Every rung gets its recipe.
         largest = Case(configs[-1], launcher, display)
         largest.plan()

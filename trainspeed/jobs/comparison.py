@@ -90,10 +90,11 @@ class _Duel:
             return
         self.observer.phase("Comparing first losses")
         off: dict[str, Any] = dict.fromkeys((*SWITCHES, *PARALLEL_ONLY, "procs"))
+        name = "start.npz" if any(side.config.framework == "oneflow" for side in self.sides) else "start"
         losses = []
         for index in range(2):
             case = self._case(index)
-            case.start_file = os.path.join(folder, "start")
+            case.start_file = os.path.join(folder, name)
             config = replace(case.config, **off, device=case.config.device.partition(",")[0])
             with case.launcher.start(config.timeout) as worker:
                 worker.call("open", device=config.device, threads=config.threads)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainspeed import paths, privacy, summary
+from trainspeed import frameworks, paths, privacy, summary
 from trainspeed.config import Config
 from trainspeed.jobs.assembly import base_run, failed
 from trainspeed.jobs.observer import SILENT, Observer
@@ -57,10 +57,17 @@ class LoaderCase:
     """What `measurement.Case` is to a model."""
 
     def __init__(self, feed: Feed, config: Config, launcher: Launcher, observer: Observer = SILENT) -> None:
-        self.feed, self.config, self.launcher, self.observer = feed, config, launcher, observer
+        frameworks.check_loader(config)
+        self.feed, self.config, self.observer = feed, config, observer
+        self.launcher = launcher.for_framework(config.framework)
         self._shape = {"workers": feed.workers, "pipeline": feed.pipeline, "batch_size": config.batch_size}
         self._size = config.input_size or 224
-        self._facts: dict[str, Any] = {"model": "DataLoader", "mode": "loader", "label": config.label}
+        self._facts: dict[str, Any] = {
+            "model": "DataLoader",
+            "mode": "loader",
+            "label": config.label,
+            "framework": config.framework,
+        }
 
     def start(self) -> LoaderSession:
         self.observer.phase(f"Loading with {self.feed.workers} workers")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, replace
 from typing import Any
 
-from trainspeed import registry
+from trainspeed import frameworks, registry
 from trainspeed.config import SWITCHES, Config, option
 from trainspeed.errors import InputError, UnusableMachine
 from trainspeed.jobs import recipe
@@ -34,7 +34,8 @@ class Case:
     def __init__(self, config: Config, launcher: Launcher, observer: Observer = SILENT) -> None:
         self.asked = self.config = config
         self.model = registry.resolve(config.model)
-        self.launcher, self.observer = launcher, observer
+        frameworks.check(config, self.model)
+        self.launcher, self.observer = launcher.for_framework(config.framework), observer
         self.counts: dict[str, Any] = {}
         self.machine: dict[str, Any] = {}
         self.fallbacks: dict[str, str] = {}
@@ -45,6 +46,10 @@ class Case:
         """A fresh worker on the device, with `config` decided for that device."""
         if self.asked.procs and under_torchrun():
             raise UnusableMachine("torchrun already starts the ranks; drop --procs.")
+        if self.asked.framework != "torch" and under_torchrun():
+            raise UnusableMachine(f"torchrun starts only PyTorch's ranks, not --framework {self.asked.framework}.")
+        if self.asked.framework == "oneflow" and (self.asked.procs or 1) > 1 and not self.machine:
+            self.observer.notice("OneFlow's ranks listen on every network interface while they run.")
         self.observer.phase("Starting")
         session = Session(self.asked, self.launcher, self.observer)
         try:

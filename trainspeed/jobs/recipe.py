@@ -8,10 +8,15 @@ from typing import Any
 
 from trainspeed.config import PARALLEL_ONLY, SWITCHES, Config, option
 from trainspeed.errors import InputError
+from trainspeed.frameworks import FRAMEWORKS
 
 
 def obstacle(part: str, config: Config, machine: Mapping[str, Any]) -> str | None:
     """Why a part makes no sense for this case on this device."""
+    if part not in (framework := FRAMEWORKS[config.framework]).parts:
+        return f"is not available with {framework.title}"
+    if part == "compile" and config.framework == "oneflow" and "backend" in machine:
+        return "is not available with OneFlow's DDP, which cannot be part of an nn.Graph"
     if part in ("cuda_graph", "cudnn_benchmark") and machine["device_type"] != "cuda":
         return f"needs a CUDA device, and this run is on {machine['device']}"
     if part == "fused_optimizer" and config.mode != "train":
@@ -35,7 +40,9 @@ def resolve(config: Config, machine: Mapping[str, Any], failed: Mapping[str, str
             f"--precision tf32 needs an NVIDIA GPU of the Ampere generation or later, not {machine['device']}; "
             "use fp32 or bf16."
         )
-    tuned = machine["half"] if config.fast and "precision" not in failed else None
+    framework = FRAMEWORKS[config.framework]
+    has_half = machine["half"] in framework.precisions and "precision" not in failed
+    tuned = machine["half"] if config.fast and has_half else None
     if config.strategy == "fsdp" and "fp16" in (config.precision, tuned):
         if config.precision == "fp16":
             raise InputError("--strategy fsdp does not go with fp16's loss scaling here; use bf16, or ddp.")
@@ -46,6 +53,7 @@ def resolve(config: Config, machine: Mapping[str, Any], failed: Mapping[str, str
         if asked and reason:
             raise InputError(f"{option(part)} {reason}; drop it, or use --fast, which adapts to the device.")
         parts[part] = (config.fast and not reason and part not in failed) if asked is None else asked
+    parts["compile"] |= framework.always_compiles
     if config.rewrite is None and not (parts["compile"] and machine["device_type"] == "cuda"):
         parts["rewrite"] = False  # The rewrites are made for a GPU, and only pay once they are compiled.
     if parts["cuda_graph"] and parts["precision"] == "fp16" and config.mode == "train":

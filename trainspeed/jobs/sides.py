@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainspeed import privacy, registry
+from trainspeed import frameworks, privacy, registry
 from trainspeed.config import TRAINING_ONLY, Config, check_whole
 from trainspeed.errors import InputError
 from trainspeed.jobs import feeding, sweep
@@ -48,7 +48,11 @@ class Side:
         planned = sweep.Planned.of(settings)
         if planned.wants_largest:
             raise InputError("`ab` needs a fixed batch size, not max.")
-        registry.resolve(planned.config.model)
+        model = registry.resolve(planned.config.model)
+        if feed:
+            frameworks.check_loader(planned.config)
+        else:
+            frameworks.check(planned.config, model)
         return cls(planned.config, feed, python and str(python), environment)
 
     def variant(self) -> str | None:

@@ -114,7 +114,7 @@ class Done:
         if not self._rows:
             return None
         config = planned.config
-        case, place = Case(config, self._launcher), (config.device, config.threads)
+        case, place = Case(config, self._launcher), (config.device, config.threads, config.framework, config.procs)
         try:
             case.plan(self._machines.get(place))
         except WorkerFault:

@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Callable
@@ -41,6 +42,11 @@ def planned_layout(config: Config) -> dict[str, int]:
         return {"world_size": config.procs or 1}
     names = {"world_size": "WORLD_SIZE", "nodes": "GROUP_WORLD_SIZE", "devices_per_node": "LOCAL_WORLD_SIZE"}
     return {column: int(os.environ[name]) for column, name in names.items()}
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 class Relay:
@@ -87,9 +93,8 @@ class Team:
             seats = {rank: rank for rank in range(self.size)}
             node, meeting = 0, {"file": os.path.join(self._folder, "meeting")}
         self._meeting = {**meeting, "one_machine": here == self.size}
-        self._seats = {
-            rank: {"rank": rank, "local_rank": local, "local_size": here, "node": node} for rank, local in seats.items()
-        }
+        shared = {"local_size": here, "node": node} | ({"port": _free_port()} if config.framework == "oneflow" else {})
+        self._seats = {rank: {"rank": rank, "local_rank": local, **shared} for rank, local in seats.items()}
         self._workers: dict[int, Worker] = {rank: launcher.start(config.timeout) for rank in seats}
 
     def send(self, op: str, **arguments: Any) -> None:

@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from trainspeed import paths
 from trainspeed.errors import InputError, TrainspeedError
+from trainspeed.frameworks import FRAMEWORKS
 from trainspeed.measure.worker import read_messages, write_message
 
 BOOT = str(paths.PACKAGE / "measure" / "boot.py")
@@ -26,7 +27,12 @@ BOOT = str(paths.PACKAGE / "measure" / "boot.py")
 CAN_FORK = sys.platform == "linux"
 TICK_S = 0.25
 EXIT_WAIT_S = 30
-INSTALL_HINTS = {"torch": "pip install torch torchvision", "torchvision": "pip install torchvision"}
+INSTALL_HINTS = {
+    "torch": FRAMEWORKS["torch"].install,
+    "torchvision": "pip install torchvision",
+    **dict.fromkeys(("oneflow", "flowvision"), FRAMEWORKS["oneflow"].install),
+    **dict.fromkeys(("jax", "jaxlib", "torchax"), FRAMEWORKS["jax"].install),
+}
 
 
 class WorkerFault(TrainspeedError):
@@ -194,8 +200,11 @@ class Launcher:
         fork: bool = CAN_FORK,
     ) -> None:
         self.python, self.framework, self.debug, self.fork = python or sys.executable, framework, debug, fork
-        # PyTorch's own cache is in the temporary folder, which a reboot empties.
-        cache = {"TORCHINDUCTOR_CACHE_DIR": str(paths.cache_folder() / "compiled")}
+        # PyTorch's own cache is in the temporary folder, which a reboot empties. JAX has none unless it is told.
+        cache = {
+            "TORCHINDUCTOR_CACHE_DIR": str(paths.cache_folder() / "compiled"),
+            "JAX_COMPILATION_CACHE_DIR": str(paths.cache_folder() / "compiled-xla"),
+        }
         self._environment = {**cache, **os.environ, **(environment or {})}
         self._server: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
@@ -203,6 +212,16 @@ class Launcher:
         self.inspected: dict[object, dict[str, Any]] = {}
         # Under torchrun, the `teams.Relay` to the other ranks.
         self.relay: Any = None
+        self._siblings: dict[str, Launcher] = {}
+
+    def for_framework(self, framework: str) -> Launcher:
+        """The same interpreter and environment, with workers of that framework. It is closed with this one."""
+        if framework == self.framework:
+            return self
+        if framework not in self._siblings:
+            sibling = type(self)(self.python, framework, self._environment, debug=self.debug, fork=self.fork)
+            self._siblings[framework] = sibling
+        return self._siblings[framework]
 
     def _popen(self, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
         try:
@@ -215,7 +234,7 @@ class Launcher:
 
     def _running_server(self, output: int) -> socket.socket:
         if self._control is None or self._server is None or self._server.poll() is not None:
-            self.close()
+            self._stop_server()
             self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             with theirs:
                 self._server = self._popen(
@@ -247,6 +266,10 @@ class Launcher:
         return Worker(requests, replies, log, timeout, process)
 
     def close(self) -> None:
+        for launcher in (self, *self._siblings.values()):
+            launcher._stop_server()
+
+    def _stop_server(self) -> None:
         if self._control:
             self._control.close()
         if self._server:

@@ -111,19 +111,6 @@ def _describe_cuda(device: torch.device) -> dict[str, Any]:
     }
 
 
-def _describe_cpu() -> dict[str, Any]:
-    features = host.cpu_features()
-    # Emulated half precision is several times slower than fp32, so a CPU may have no `half` at all.
-    half = "fp16" if features & {"avx512_fp16", "amx_fp16"} else None
-    return {
-        "device": host.cpu_name(),
-        "device_memory_bytes": host.total_memory(),
-        "device_arch": torch.backends.cpu.get_cpu_capability(),
-        "device_processors": host.usable_cores(),
-        "half": "bf16" if features & {"avx512_bf16", "amx_bf16", "bf16"} else half,
-    }
-
-
 def describe(device: torch.device) -> dict[str, Any]:
     """Columns of the run, and `half` (the 16-bit type that is fast here), `tf32` and `uuid`."""
     if device.type == "cuda":
@@ -144,7 +131,7 @@ def describe(device: torch.device) -> dict[str, Any]:
             "half": "fp16",
         }
     else:
-        facts = _describe_cpu()
+        facts = host.describe_cpu() | {"device_arch": torch.backends.cpu.get_cpu_capability()}
     return {"device_type": device.type, "tf32": False, "uuid": None} | facts
 
 

@@ -8,6 +8,7 @@ import platform
 import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,27 @@ def peak_resident_memory() -> int | None:
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return _kilobytes("/proc/self/status", "VmHWM")
+
+
+def version_of(package: str) -> str | None:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def describe_cpu() -> dict[str, Any]:
+    """The processor as the device of a run."""
+    features = cpu_features()
+    # Emulated half precision is several times slower than fp32, so a CPU may have no `half` at all.
+    half = "fp16" if features & {"avx512_fp16", "amx_fp16"} else None
+    return {
+        "device": cpu_name(),
+        "device_type": "cpu",
+        "device_memory_bytes": total_memory(),
+        "device_processors": usable_cores(),
+        "half": "bf16" if features & {"avx512_bf16", "amx_bf16", "bf16"} else half,
+        "tf32": False,
+    }
 
 
 def describe() -> dict[str, Any]:

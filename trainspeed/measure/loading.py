@@ -3,39 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import random
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset
-from torchvision import transforms
 
 from trainspeed.errors import InputError
 
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PREFETCH = 2
 # After a pause longer than this, workers may have filled their queues.
 LONGEST_PAUSE_S = 0.05
 SHARED_MEMORY = "/dev/shm"
 
 
-def _pipeline(name: str, size: int) -> transforms.Compose:
-    finish = [transforms.ToTensor(), transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
-    if name == "basic":
-        return transforms.Compose([transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), *finish])
-    bicubic = transforms.InterpolationMode.BICUBIC
-    crop = transforms.RandomResizedCrop(size, interpolation=bicubic)
-    augment = transforms.RandAugment(magnitude=9)
-    erase = transforms.RandomErasing(0.25, value="random")
-    return transforms.Compose([crop, transforms.RandomHorizontalFlip(), augment, *finish, erase])
-
-
-class Photos(Dataset[Any]):
-    def __init__(self, images: list[tuple[str, int]], pipeline: str, size: int) -> None:
-        self.images, self.transform = images, _pipeline(pipeline, size)
+class Photos:
+    def __init__(self, images: list[tuple[str, int]], transform: Callable[[Image.Image], Any]) -> None:
+        self.images, self.transform = images, transform
 
     def __getitem__(self, index: int) -> Any:
         path, label = self.images[index]
@@ -60,16 +49,24 @@ def _shared_memory_advice(cause: str) -> InputError:
 
 
 class Loading:
-    def __init__(self, images: list[tuple[str, int]], pipeline: str, size: int, batch_size: int, workers: int) -> None:
+    def __init__(
+        self,
+        images: list[tuple[str, int]],
+        pipeline: str,
+        size: int,
+        batch_size: int,
+        workers: int,
+        framework: str = "torch",
+    ) -> None:
         self._queued = workers * PREFETCH
         needed = (self._queued + 1) * batch_size * 3 * size * size * 4
         with contextlib.suppress(OSError):
             if workers and needed > (free := shutil.disk_usage(SHARED_MEMORY).free):
                 raise _shared_memory_advice(f"{workers} workers need {needed >> 20} MiB, and {free >> 20} MiB is free")
-        dataset, prefetch = Photos(images, pipeline, size), PREFETCH if workers else None
-        loader = DataLoader(
-            dataset, batch_size, sampler=_endless(len(images)), num_workers=workers, prefetch_factor=prefetch
-        )
+        own = importlib.import_module(f"trainspeed.measure.{framework}_pipelines")
+        dataset = Photos(images, own.build(pipeline, size))
+        parallel = {"num_workers": workers, "prefetch_factor": PREFETCH} if workers else {}
+        loader = own.DataLoader(dataset, batch_size, sampler=_endless(len(images)), **parallel)
         self._batches = iter(loader)
         self._last_end = float("-inf")
 

@@ -8,11 +8,9 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from trainspeed.config import Config
+from trainspeed.config import DEFAULT_LR, SGD_OPTIONS, Config
 from trainspeed.measure.faults import NotTrained, PartFailed
 from trainspeed.measure.workload import Workload
-
-DEFAULT_LR = {"sgd": 0.01, "adam": 1e-3, "adamw": 1e-3}
 
 
 def make_optimizer(workload: Workload, model: nn.Module, config: Config) -> Optimizer:
@@ -39,7 +37,7 @@ def _standard(parameters: list[nn.Parameter], name: str, config: Config) -> Opti
     options: dict[str, Any] = {"lr": DEFAULT_LR[name], "fused": config.fused_optimizer or None}
     if name != "sgd":
         return (AdamW if name == "adamw" else Adam)(parameters, **options)
-    optimizer = SGD(parameters, momentum=0.9, weight_decay=5e-4, **options)
+    optimizer = SGD(parameters, **(SGD_OPTIONS | options))
     if config.fused_optimizer:
         # Fused SGD leaves its momentum uninitialised if loss scaling skips the first update.
         # Starting from zero gives the same first step.

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from statistics import median
 from typing import Any
 
 import torch
@@ -17,10 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainspeed.config import Config
 from trainspeed.errors import InputError
+from trainspeed.measure import timing
 
 # A block with at least so many parameters is sharded, and gathered, on its own.
 SHARD_PARAMETERS = 1_000_000
-PROBE_BYTES = (4 * 2**20, 256 * 2**20)
 
 
 def join(device: torch.device, rank: int, world_size: int, meeting: dict[str, Any], timeout: float) -> str:
@@ -92,7 +92,10 @@ class _Objective(nn.Module):
 def replicate(model: nn.Module, forward: Callable[..., Any], config: Config) -> DistributedDataParallel:
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-    replica = DistributedDataParallel(_Objective(model, forward), gradient_as_bucket_view=True)
+    # Training never reads BatchNorm's running statistics, so sending them before every step would only cost time.
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    replica = DistributedDataParallel(_Objective(model, forward), gradient_as_bucket_view=True, **options)
     if config.compression:
         replica.register_comm_hook(None, getattr(default_hooks, f"{config.compression}_compress_hook"))
     return replica
@@ -109,17 +112,14 @@ def unsharded_gradients(model: Any) -> Iterator[None]:
 
 
 def all_reduce_bandwidth(model: nn.Module, device: torch.device) -> float:
-    """Bytes per second over each rank's link ("bus bandwidth"), for a message the size of the gradients."""
-    ranks = distributed.get_world_size()
-    size = min(max(4 * sum(p.numel() for p in model.parameters()), PROBE_BYTES[0]), PROBE_BYTES[1])
-    message, times = torch.zeros(size // 4, device=device), []
-    for _ in range(6):
-        barrier(device)
-        started = time.perf_counter()
+    size = timing.probe_bytes(sum(p.numel() for p in model.parameters()))
+    message = torch.zeros(size // 4, device=device)
+
+    def all_reduce() -> None:
         distributed.all_reduce(message)
         message[0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * (ranks - 1) / ranks * size / median(times[1:])
+
+    return timing.bus_bandwidth(all_reduce, lambda: barrier(device), size, distributed.get_world_size())
 
 
 class Mailbox:

@@ -33,6 +33,23 @@ def set_backend_flags(config: Config) -> None:
     torch.backends.cudnn.benchmark = bool(config.cudnn_benchmark)
 
 
+def share_start(model: nn.Module, batch: list[Tensor], file: str) -> None:
+    """The first process writes its weights and batch, and later ones read them: seeds differ between versions."""
+    if file.endswith(".npz"):
+        from trainspeed.measure import arrays  # It needs numpy.
+
+        for own, array in arrays.exchange(file, model.state_dict(), batch, parallel.rank()):
+            own.copy_(torch.from_numpy(array))
+    elif not os.path.exists(file):
+        torch.save([dict(model.state_dict()), batch], file)
+    else:
+        weights, theirs = torch.load(file, map_location="cpu", weights_only=True)
+        model.load_state_dict(weights)
+        if not parallel.rank():  # The other ranks keep batches of their own.
+            for own, shared in zip(batch, theirs, strict=True):
+                own.detach().copy_(shared)
+
+
 class Step:
     """The model, its batch and its optimizer. `run()` is one step, and returns the loss or the output."""
 
@@ -49,7 +66,7 @@ class Step:
             with torch.no_grad():
                 call(self.model, self.inputs)
         if workload.start_file:
-            self._share_start(workload.start_file)
+            share_start(self.model, tensors((self.inputs, self.target)), workload.start_file)
         if config.rewrite:
             rewrites.rewrite(self.model)
         if config.channels_last:
@@ -85,18 +102,6 @@ class Step:
             self.forward = replica = parallel.replicate(self.model, self.forward, config)
             self.unshared = replica.no_sync
         self.uncaptured = self.run
-
-    def _share_start(self, file: str) -> None:
-        """The first process writes its weights and batch, and later ones read them: seeds differ between versions."""
-        batch = tensors((self.inputs, self.target))
-        if not os.path.exists(file):
-            torch.save([dict(self.model.state_dict()), batch], file)
-            return
-        weights, theirs = torch.load(file, map_location="cpu", weights_only=True)
-        self.model.load_state_dict(weights)
-        if not parallel.rank():  # The other ranks keep batches of their own.
-            for own, shared in zip(batch, theirs, strict=True):
-                own.detach().copy_(shared)
 
     def _output(self, inputs: Any, target: Any) -> Any:
         return call(self.model, inputs)

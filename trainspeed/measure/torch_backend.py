@@ -7,8 +7,6 @@ import importlib
 import os
 import shutil
 from collections.abc import Iterator
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from trainspeed.config import Config
 from trainspeed.errors import InputError
 from trainspeed.measure import counting, devices, faults, host, parallel, profiling, trajectory
 from trainspeed.measure.faults import NotTrained, PartFailed
+from trainspeed.measure.loader_requests import LoaderRequests
 from trainspeed.measure.trainer import Trainer, broken_part
 from trainspeed.measure.workload import Workload
 from trainspeed.registry import ModelRef
@@ -29,12 +28,6 @@ def preload() -> None:
             importlib.import_module(name)
 
 
-def _version(package: str) -> str | None:
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        return metadata.version(package)
-    return None
-
-
 def _software(device: torch.device) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     cudnn = torch.backends.cudnn.version() if on_gpu and not torch.version.hip else None
@@ -42,14 +35,14 @@ def _software(device: torch.device) -> dict[str, Any]:
     return {
         "framework_version": str(torch.__version__),
         "torch_version": str(torch.__version__),
-        "torchvision_version": _version("torchvision"),
+        "torchvision_version": host.version_of("torchvision"),
         "cuda_version": torch.version.cuda if on_gpu else None,
         "rocm_version": torch.version.hip if on_gpu else None,
         "cudnn_version": f"{major}.{rest // 100}.{rest % 100}" if cudnn else None,
     }
 
 
-class Backend:
+class Backend(LoaderRequests):
     def __init__(self) -> None:
         self.seat: dict[str, int] = {}
         self.has_begun_joining = False
@@ -91,21 +84,6 @@ class Backend:
     def read(self, keys: list[str], wait_s: float) -> dict[str, Any]:
         return {"texts": self.mailbox.read(keys, wait_s)}
 
-    def open_loader(self, folder: str, generate: bool, **settings: Any) -> dict[str, Any]:
-        from trainspeed.measure import loading, photos
-
-        images = photos.find(photos.generated(Path(folder)) if generate else Path(folder))
-        digest, mean_bytes = photos.fingerprint(images)
-        self.loading = loading.Loading(images, **settings)
-        return {"model_hash": None if generate else digest, "images": {"count": len(images), "mean_bytes": mean_bytes}}
-
-    def load(self, steps: int) -> dict[str, Any]:
-        return {"seconds": self.loading.block(steps)}
-
-    def close_loader(self) -> dict[str, Any]:
-        self.loading.close()
-        return {}
-
     def survey(self) -> dict[str, Any]:
         """What `doctor` shows beyond the chosen device."""
         cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -114,7 +92,7 @@ class Backend:
         compilers = [os.environ.get("CXX"), "g++", "clang++", "cl"]
         return {
             "devices": {name: devices.describe(torch.device(name)) for name in [*cards, "cpu"]},
-            "packages": {name: _version(name) for name in ("thop", "timm", "triton", "nvidia-ml-py")},
+            "packages": {name: host.version_of(name) for name in ("thop", "timm", "triton", "nvidia-ml-py")},
             "compiler": any(shutil.which(name) for name in compilers if name),
             "available_memory_bytes": host.available_memory(),
         }

@@ -19,7 +19,7 @@ VALUES_PER_TENSOR = 256
 DROP_RATES = ("dropout", "attention_dropout", "drop_prob", "drop_rate")
 
 
-def _turn_off_dropout(model: nn.Module) -> None:
+def turn_off_dropout(model: nn.Module) -> None:
     for module in model.modules():
         kind = type(module).__name__
         for name in ("p",) if "Dropout" in kind or kind == "StochasticDepth" else DROP_RATES:
@@ -32,7 +32,7 @@ def make_repeatable(model: nn.Module) -> nn.Module:
 
     At its usual initialisation a deep ResNet magnifies rounding errors so much that no two runs agree.
     """
-    _turn_off_dropout(model)
+    turn_off_dropout(model)
     for module in model.modules():
         kind = type(module).__name__
         last_norm = getattr(module, "bn3" if kind.endswith("Bottleneck") else "bn2", None)
@@ -68,7 +68,7 @@ def first_loss(workload: Workload, config: Config, device: torch.device, start_f
     """Of the shared weights and batch, without dropout. Outside `train`, the mean size of the output."""
     workload.start_file = start_file
     step = Step(workload, config, device)
-    _turn_off_dropout(step.model)
+    turn_off_dropout(step.model)
     with torch.no_grad(), step.autocast():
         output = call(step.model, step.inputs)
         return float(

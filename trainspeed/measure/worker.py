@@ -15,9 +15,10 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from trainspeed.config import FRAMEWORK_NAMES
 from trainspeed.measure import faults
 
-BACKENDS = {"torch": "trainspeed.measure.torch_backend"}
+BACKENDS = {name: f"trainspeed.measure.{name}_backend" for name in FRAMEWORK_NAMES}
 
 
 def load_backend(framework: str) -> ModuleType:

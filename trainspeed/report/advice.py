@@ -43,7 +43,8 @@ def _straggler(run: Run) -> str:
 
 
 def _host_bound(run: Run) -> str:
-    remedy = "--cuda-graph or a larger batch" if run.device_type == "cuda" and not run.cuda_graph else "a larger batch"
+    can_capture = run.device_type == "cuda" and run.framework == "torch" and not (run.cuda_graph or run.backend)
+    remedy = "--cuda-graph or a larger batch" if can_capture else "a larger batch"
     return f"the card waited for the CPU to issue work, so this measures the host. Try {remedy}."
 
 

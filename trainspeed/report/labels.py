@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from trainspeed import frameworks
 from trainspeed.record import OWN_METHOD, Row, minor_version
 from trainspeed.report import words
 
@@ -15,7 +16,7 @@ METHODS = {
     "timm-benchmark": "timm's benchmark",
     "epoch-on-real-data": "epoch on real data",
 }
-FRAMEWORKS = {"torch": "PyTorch", "oneflow": "OneFlow", "jax": "JAX"}
+FRAMEWORKS = {name: framework.title for name, framework in frameworks.FRAMEWORKS.items()}
 
 
 def method(row: Row) -> str:

@@ -75,4 +75,4 @@ def lines(run: Run, near: Neighbours) -> Iterator[tuple[str, str]]:
         recipe = labels.describe(best.row, ["recipe", "batch"])
         yield "Can go faster", f"this device has reached {best.throughput / speed:.2f} x as much with {recipe}"
     elif comparison_key(run.row()).is_stock():
-        yield "Can go faster", "try --fast, or `tune` to search for the best recipe"
+        yield "Can go faster", "try --fast" + ", or `tune` to search for the best recipe" * (run.framework == "torch")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from trainspeed.config import SWITCHES
+from trainspeed.frameworks import FRAMEWORKS
 from trainspeed.record import Row
 
 PART_NAMES = {
@@ -54,4 +55,6 @@ def recipe(row: Row) -> str:
 
 def case(row: Row) -> str:
     how = f"{row['pipeline']} pipeline" if row["mode"] == "loader" else f"{row['mode']}, {recipe(row)}"
+    if row["framework"] != "torch" and row["framework"] in FRAMEWORKS:
+        how += f", in {FRAMEWORKS[row['framework']].title}"
     return printable(f"{row['model']} {shape(row)}, {how}")

@@ -46,7 +46,7 @@ def find(run: Run, store: Store, without: Collection[str] = ()) -> Neighbours:
     found.other_cards = sorted((nearest(each, key) for each in by_card.values()), key=lambda p: -p.throughput)
 
     recipes = [p for p in pools if p.key.task() == key.task() and p.key.device == key.device]
-    recipes = [other for other in recipes if other.key.case() != key.case()]
+    recipes = [other for other in recipes if other.key.case() != key.case() and other.key.framework == key.framework]
     found.best_recipe = max(recipes, key=lambda other: other.throughput, default=None)
     stock = [other for other in recipes if other.key.is_stock() and other.key.batch_size == key.batch_size]
     found.stock_recipe = nearest(stock, key) if stock else None

@@ -1,0 +1,62 @@
+"""Runs in another framework's interpreter, and shows what its steps really do.
+
+python probe.py FUNCTION JSON_ARGUMENTS
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from trainspeed.config import Config
+from trainspeed.measure import worker
+from trainspeed.registry import ModelRef
+
+
+def build(model, config, start_file=None):
+    case = Config(**config)
+    backend = worker.load_backend(case.framework).Backend()
+    backend.open(case.device)
+    return backend.build(ModelRef(**model), case, start_file)
+
+
+def state(model, config, start_file, steps, out):
+    """Saves the weights and running statistics after so many steps without dropout."""
+    step = build(model, config, start_file)
+    if config["framework"] == "jax":
+        from trainspeed.measure.trajectory import turn_off_dropout
+
+        turn_off_dropout(step.model)
+    for _ in range(steps):
+        result = step.run()
+    step.synchronize()
+    tensors = step.model.state_dict()
+    if config["framework"] == "jax":
+        tensors = {name: (step.state["weights"] | step.state["buffers"])[name] for name in tensors}
+    np.savez(out, *(step.fetch(t) for name, t in tensors.items() if not name.endswith("num_batches_tracked")))
+    return float(np.abs(step.fetch(result)).mean())
+
+
+def arithmetic(model, config):
+    """Each kind of convolution and matrix product in the XLA program: its name, operand type and precision."""
+    step = build(model, config)
+    import jax
+
+    program = jax.jit(step.function).lower(step.state, step.batch).as_text()
+    found = re.findall(
+        r"stablehlo\.(convolution|dot_general)(.*) : \(tensor<\S*?(b?f\d+)>, tensor<\S*?(b?f\d+)>", program
+    )
+    return sorted({(op, a, b, *set(re.findall("HIGHEST|HIGH", options))) for op, options, a, b in found})
+
+
+def outputs(model, config):
+    step = build(model, config)
+    return [step.fetch(step.run()).tolist() for _ in range(2)]
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -1,0 +1,43 @@
+"""PyTorch's updates, with its defaults, as pure JAX functions. Optax's SGD and AdamW have other defaults."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from trainspeed.config import DEFAULT_LR, SGD_OPTIONS, Config
+
+Tree = dict[str, jax.Array]
+BETAS, EPSILON, ADAMW_DECAY = (0.9, 0.999), 1e-8, 0.01
+
+
+def initial_state(weights: Tree, config: Config) -> dict[str, Any]:
+    names = ("momentum",) if (config.optimizer or "sgd") == "sgd" else ("momentum", "square")
+    return {"count": jnp.zeros((), jnp.float32)} | {name: jax.tree.map(jnp.zeros_like, weights) for name in names}
+
+
+def _clipped(gradients: Tree, limit: float) -> Tree:
+    norm = jnp.sqrt(sum(jnp.sum(gradient**2) for gradient in gradients.values()))
+    return jax.tree.map(lambda gradient: gradient * jnp.minimum(1, limit / (norm + 1e-6)), gradients)
+
+
+def update(weights: Tree, gradients: Tree, state: dict[str, Any], config: Config) -> tuple[Tree, dict[str, Any]]:
+    name, count, each = config.optimizer or "sgd", state["count"] + 1, jax.tree.map
+    lr = config.lr or DEFAULT_LR[name]
+    if config.clip:
+        gradients = _clipped(gradients, config.clip)
+    if name == "sgd":
+        keep, decay = SGD_OPTIONS["momentum"], SGD_OPTIONS["weight_decay"]
+        momentum = each(lambda m, g, w: keep * m + g + decay * w, state["momentum"], gradients, weights)
+        return each(lambda w, m: w - lr * m, weights, momentum), {"count": count, "momentum": momentum}
+    first, second = BETAS
+    momentum = each(lambda m, g: first * m + (1 - first) * g, state["momentum"], gradients)
+    square = each(lambda v, g: second * v + (1 - second) * g * g, state["square"], gradients)
+    shrink = 1 - lr * ADAMW_DECAY if name == "adamw" else 1
+
+    def step(w: jax.Array, m: jax.Array, v: jax.Array) -> jax.Array:
+        return shrink * w - lr * m / (1 - first**count) / (jnp.sqrt(v / (1 - second**count)) + EPSILON)
+
+    return each(step, weights, momentum, square), {"count": count, "momentum": momentum, "square": square}

@@ -1,0 +1,100 @@
+"""One step of a torchvision model, traced through torchax into a single XLA program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from trainspeed.config import Config
+from trainspeed.measure import jax_optimizers
+from trainspeed.measure.jax_layers import Layers
+from trainspeed.measure.jax_optimizers import Tree
+from trainspeed.measure.step import share_start
+from trainspeed.measure.trajectory import turn_off_dropout
+from trainspeed.measure.workload import Workload, tensors
+from trainspeed.registry import ModelRef
+
+CPU = torch.device("cpu")
+State = dict[str, Any]
+
+
+def _to_device(tensor: torch.Tensor) -> jax.Array:
+    return jnp.array(tensor.detach().numpy())
+
+
+class Step:
+    def __init__(self, ref: ModelRef, config: Config, start_file: str | None = None) -> None:
+        assert config.input_size
+        self.config, self.workload = config, Workload(ref)
+        self.model = self.workload.build(config.input_size, config.num_classes, CPU).train(config.mode != "infer")
+        batch = self.workload.batch(config.batch_size, config.input_size, config.num_classes, CPU)
+        if start_file:
+            share_start(self.model, tensors(batch), start_file)
+        self.layers = Layers(config.precision or "stock")
+        # The batch is an argument of the program: of a constant, XLA could compute parts while it compiles.
+        self.batch = [_to_device(tensor) for tensor in batch]
+        self.state: State = {
+            "weights": {name: _to_device(tensor) for name, tensor in self.model.named_parameters()},
+            "buffers": {name: _to_device(tensor) for name, tensor in self.model.named_buffers()},
+            "key": jax.random.key(0),
+        }
+        if config.mode == "train":
+            self.state["optimizer"] = jax_optimizers.initial_state(self.state["weights"], config)
+        self.function: Callable[..., tuple[State, Any]] = self._train if config.mode == "train" else self._evaluate
+        self._program: Any = None
+
+    def _forward(self, weights: Tree, buffers: Tree, key: jax.Array, batch: list[jax.Array]) -> tuple[Any, Tree]:
+        """The loss, or outside `train` every output; and the buffers after the pass."""
+        env = self.layers.env
+        own_weights, own_buffers, (images, labels) = env.j2t_iso((weights, buffers, batch))
+        with self.layers.tracing(key), torch.no_grad():
+            output = torch.func.functional_call(self.model, (own_weights, own_buffers), (images,))
+            if self.config.mode == "train":
+                result = self.workload.loss(tree_map_only(torch.Tensor, torch.Tensor.float, output), labels)
+            else:
+                result = tensors(output)
+            return env.t2j_iso((result, own_buffers))
+
+    def _train(self, state: State, batch: list[jax.Array]) -> tuple[State, Any]:
+        key, next_key = jax.random.split(state["key"])
+        differentiated = jax.value_and_grad(self._forward, has_aux=True)
+        (loss, buffers), gradients = differentiated(state["weights"], state["buffers"], key, batch)
+        weights, optimizer = jax_optimizers.update(state["weights"], gradients, state["optimizer"], self.config)
+        return {"weights": weights, "buffers": buffers, "key": next_key, "optimizer": optimizer}, loss
+
+    def _evaluate(self, state: State, batch: list[jax.Array]) -> tuple[State, Any]:
+        key, next_key = jax.random.split(state["key"])
+        outputs, buffers = self._forward(state["weights"], state["buffers"], key, batch)
+        return state | {"buffers": buffers, "key": next_key}, outputs
+
+    def run(self) -> Any:
+        if self._program is None:
+            self._program = jax.jit(self.function, donate_argnums=0).lower(self.state, self.batch).compile()
+        self.state, result = self._program(self.state, self.batch)
+        return result
+
+    def synchronize(self) -> None:
+        jax.block_until_ready(self.state)
+
+    def fetch(self, result: Any) -> np.ndarray:
+        return np.array(jax.tree.leaves(result)[0], np.float32)
+
+    def weights(self) -> list[np.ndarray]:
+        return [np.array(self.state["weights"][name]) for name, _ in self.model.named_parameters()]
+
+    def first_loss(self) -> float:
+        turn_off_dropout(self.model)
+        result, _ = jax.jit(self._forward)(*(self.state[name] for name in ("weights", "buffers", "key")), self.batch)
+        return float(np.abs(self.fetch(result)).mean())
+
+    def card_memory(self) -> int | None:
+        """What the program needs. The allocator's own peak includes autotuning's trials, and cannot be reset."""
+        plan = self._program.memory_analysis()
+        outputs = plan.output_size_in_bytes - plan.alias_size_in_bytes
+        return plan.argument_size_in_bytes + plan.temp_size_in_bytes + outputs

@@ -1,0 +1,98 @@
+"""The requests that a OneFlow worker answers.
+
+OneFlow starts threads and meets the other ranks while it is imported, so that waits until the worker has its seat.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from trainspeed.config import Config
+from trainspeed.errors import InputError
+from trainspeed.frameworks import FRAMEWORKS
+from trainspeed.measure import cuda_driver, faults, guest, host
+from trainspeed.measure.loader_requests import LoaderRequests
+from trainspeed.registry import ModelRef
+
+# The wheel needs these even on the CPU, and does not look in the packages that hold them.
+LIBRARIES = ("cublas/lib/libcublasLt.so.11", "cublas/lib/libcublas.so.11", "cudnn/lib/libcudnn.so.8")
+# Release 0.9 has no code for later cards than Ampere.
+AMPERE = ("sm_80", "sm_86")
+
+
+def preload() -> None:
+    for path in (Path(folder, "nvidia", name) for folder in sys.path for name in LIBRARIES):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(path))
+
+
+def _load_oneflow() -> Any:
+    preload()
+    try:
+        return importlib.import_module("oneflow")
+    except ModuleNotFoundError:
+        raise
+    except ImportError as error:
+        cause = f"OneFlow does not load ({faults.one_line(error)})"
+        raise InputError(f"{cause}: {FRAMEWORKS['oneflow'].install}") from error
+
+
+def _choose(device: str, seat: dict[str, int] | None) -> tuple[int | None, str | None]:
+    card, reason = cuda_driver.choose(device, seat)
+    if card is not None and (host.version_of("oneflow") or "").startswith("0.9.0"):
+        facts = cuda_driver.describe(card)
+        if facts["tf32"] and facts["device_arch"] not in AMPERE:
+            return cuda_driver.fall_back(device, f"OneFlow 0.9.0 has no code for the {facts['device']}")
+    return card, reason
+
+
+class Backend(guest.Backend, LoaderRequests):
+    framework = "oneflow"
+
+    def open(self, device: str, threads: int | None = None, seat: dict[str, int] | None = None) -> dict[str, Any]:
+        self.card, reason = _choose(device, seat)
+        self.is_rank = bool(seat)
+        ranks = seat["local_size"] if seat else 1
+        if seat:
+            places = {"RANK": seat["rank"], "LOCAL_RANK": seat["local_rank"], "MASTER_PORT": seat["port"]}
+            os.environ.update({name: str(value) for name, value in places.items()})
+            os.environ.update(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1")
+        # OneFlow's own choice leaves cores idle, and cannot be read back.
+        threads = threads or max(1, host.usable_cores() // ranks)
+        self.flow = flow = _load_oneflow()
+        flow.set_num_threads(threads)
+        if self.card is not None and not flow.cuda.is_available():
+            self.card, reason = cuda_driver.fall_back(device, "this build of OneFlow has no CUDA support")
+        self.device = "cpu" if self.card is None else f"cuda:{self.card}"
+        return self.machine(threads, reason) | {"framework_version": flow.__version__}
+
+    def join(self, **_: Any) -> dict[str, Any]:
+        return {"backend": "oneflow"}
+
+    def before_block(self) -> None:
+        if self.is_rank:
+            self.flow.comm.barrier()
+
+    def links(self, steps: int) -> dict[str, Any]:
+        """OneFlow's DDP cannot step without sharing its gradients."""
+        from trainspeed.measure.oneflow_step import all_reduce_bandwidth
+
+        return {"bandwidth": all_reduce_bandwidth(self.step.weights(), self.device), "alone_s": None}
+
+    def inspect(self, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+        _load_oneflow()
+        from trainspeed.measure.oneflow_models import inspect
+
+        return inspect(ModelRef(**model), Config(**config))
+
+    def build(self, model: ModelRef, config: Config, start_file: str | None) -> guest.Step:
+        from trainspeed.measure.oneflow_step import Step
+
+        return Step(model, config, self.device, start_file)

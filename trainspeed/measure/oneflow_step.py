@@ -1,0 +1,114 @@
+"""One OneFlow step, eager or as an nn.Graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import oneflow as flow
+from oneflow import nn
+
+from trainspeed.config import DEFAULT_LR, SGD_OPTIONS, Config
+from trainspeed.errors import InputError
+from trainspeed.measure import arrays, oneflow_models, timing
+from trainspeed.registry import ModelRef
+
+
+def _optimizer(model: Any, config: Config) -> Any:
+    name = config.optimizer or "sgd"
+    group: dict[str, Any] = {"params": list(model.parameters())}
+    if config.clip:
+        group |= {"clip_grad_max_norm": float(config.clip), "clip_grad_norm_type": 2.0}
+    # OneFlow's AdamW has no decay unless it is asked for; this is PyTorch's default.
+    kind, options = {
+        "sgd": (flow.optim.SGD, SGD_OPTIONS),
+        "adam": (flow.optim.Adam, {}),
+        "adamw": (flow.optim.AdamW, {"weight_decay": 0.01}),
+    }[name]
+    return kind([group], lr=float(config.lr or DEFAULT_LR[name]), **options)
+
+
+class _Graph(nn.Graph):
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        super().__init__()
+        self.model, self.trains = model, optimizer is not None
+        if self.trains:
+            self.add_optimizer(optimizer)
+
+    def build(self, images: Any, labels: Any) -> Any:
+        if not self.trains:
+            return self.model(images)
+        loss = nn.functional.cross_entropy(self.model(images), labels)
+        loss.backward()
+        return loss
+
+
+class Step:
+    def __init__(self, ref: ModelRef, config: Config, device: str, start_file: str | None = None) -> None:
+        if config.precision == "fp32" and device != "cpu":
+            raise InputError("--precision fp32 is not available with OneFlow on a GPU, where it uses TF32; use stock.")
+        self.config, rank = config, flow.env.get_rank()
+        self.model = oneflow_models.build(ref, config.num_classes).to(device).train(config.mode != "infer")
+        flow.manual_seed(1 + rank)
+        self.images = flow.randn(config.batch_size, 3, config.input_size, config.input_size).to(device)
+        self.labels = flow.randint(0, config.num_classes, (config.batch_size,)).to(device)
+        if start_file:
+            with flow.no_grad():
+                for own, shared in arrays.exchange(
+                    start_file, self.model.state_dict(), (self.images, self.labels), rank
+                ):
+                    own.copy_(shared)
+        if config.strategy:
+            nn.parallel.DistributedDataParallel(self.model, broadcast_buffers=False)
+        self.optimizer = _optimizer(self.model, config) if config.mode == "train" else None
+        self.run: Callable[[], Any] = self._train if self.optimizer else self._evaluate
+        if config.compile:
+            graph = _Graph(self.model, self.optimizer)
+            self.run = lambda: graph(self.images, self.labels)
+
+    def _loss(self) -> Any:
+        return nn.functional.cross_entropy(self.model(self.images), self.labels)
+
+    def _train(self) -> Any:
+        assert self.optimizer
+        # Under DDP a gradient is a view of its bucket, and would come back with its old values.
+        self.optimizer.zero_grad(set_to_none=not self.config.strategy)
+        loss = self._loss()
+        loss.backward()
+        if self.config.clip:
+            self.optimizer.clip_grad()
+        self.optimizer.step()
+        return loss.detach()
+
+    def _evaluate(self) -> Any:
+        with flow.no_grad():
+            return self.model(self.images)
+
+    def synchronize(self) -> None:
+        """OneFlow queues its work on the CPU too, and has no public call that waits for all of it."""
+        flow._oneflow_internal.eager.Sync()
+
+    def fetch(self, result: Any) -> np.ndarray:
+        return result.numpy()
+
+    def weights(self) -> list[np.ndarray]:
+        return [parameter.numpy().copy() for parameter in self.model.parameters()]
+
+    def first_loss(self) -> float:
+        with flow.no_grad():
+            return float(np.abs(self.fetch(self._loss() if self.optimizer else self._evaluate())).mean())
+
+    def card_memory(self) -> int | None:
+        return None  # OneFlow keeps no count.
+
+
+def all_reduce_bandwidth(weights: Sequence[np.ndarray], device: str) -> float:
+    size = timing.probe_bytes(sum(tensor.size for tensor in weights))
+    message = flow.zeros(size // 4, device=device)
+
+    def all_reduce() -> None:
+        flow.comm.all_reduce(message)
+        message[0].item()
+
+    return timing.bus_bandwidth(all_reduce, flow.comm.barrier, size, flow.env.get_world_size())
