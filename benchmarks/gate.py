@@ -96,13 +96,20 @@ def slower(args: argparse.Namespace, folder: str) -> None:
 
 
 def gpu(_: argparse.Namespace, folder: str) -> None:
-    (plain,) = rows("-m", "ResNet50", "--device", "cuda")
+    case = ["-b", 128, "--device", "cuda"]  # At batch 64 a fast card may wait for its host.
+    (plain,) = rows(*case, "--max-time", 2)
+    assert plain["limited_by"] == "device", "this card needs a larger batch"
     cycles = round(0.02 * plain["step_time_s"] * plain["sm_clock_mhz"] * 1e6)
     started = time.perf_counter()
-    (row,) = rows("ab", "--min-ratio", 0.99, *_files(folder, "resnet50", cycles=cycles), statuses=(0, 1, 3))
+    (row,) = rows("ab", *case, "--min-ratio", 0.99, *_files(folder, "resnet50", cycles=cycles), statuses=(0, 1, 3))
     seconds = time.perf_counter() - started
-    figure = f"{row['verdict']} at {row['ratio']} in {seconds:.0f} s"
-    verdict("2% slower", figure, "fails within 90 s", row["verdict"] == "fail" and not row["error"] and seconds <= 90)
+    figure = f"{row['verdict']} at {row['ratio']} ({row['ratio_low']} to {row['ratio_high']}) in {seconds:.0f} s"
+    verdict(
+        f"2% slower on {row['device']}, {row['pairs']} pairs",
+        figure,
+        "fails within 90 s",
+        row["verdict"] == "fail" and not row["error"] and seconds <= 90,
+    )
 
 
 if __name__ == "__main__":

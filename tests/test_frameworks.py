@@ -127,7 +127,7 @@ def test_a_plain_run(cli, framework, compiled):
     row = cli(*SMALL, "--steps", 6, *using(framework), *["--fast"] * compiled).row
     assert (row["status"], row["framework"], row["compile"]) == ("ok", framework, compiled), row["error"]
     assert row["final_loss"] < row["first_loss"] and row["framework_version"] and bool(row["compile_s"]) == compiled
-    assert cli("validate", "--db", "test.db").status == 0
+    assert cli("validate", "test.db.runs").status == 0
 
 
 @pytest.mark.parametrize("framework", PYTHON)

@@ -1,0 +1,121 @@
+"""What --framework does without the other frameworks: refusals, install commands, and the shared rules."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+
+from trainspeed import frameworks, registry
+from trainspeed.config import FRAMEWORK_NAMES, SWITCHES, Config
+from trainspeed.errors import InputError
+from trainspeed.jobs import recipe
+from trainspeed.measure import arrays, cuda_driver, guest
+from trainspeed.measure.faults import NotTrained
+
+CARD = {"device": "H100", "device_type": "cuda", "half": "bf16", "tf32": True}
+
+
+def test_every_framework_is_described():
+    assert tuple(frameworks.FRAMEWORKS) == FRAMEWORK_NAMES
+
+
+@pytest.mark.parametrize(
+    "arguments, named",
+    [
+        ("--framework tensorflow", "one of torch, oneflow, jax"),
+        ("--framework oneflow -m VGG16", "VGG16 is not available with OneFlow"),
+        ("--framework oneflow --precision bf16", "--precision bf16 is not available with OneFlow"),
+        ("--framework oneflow --procs 2 --strategy fsdp", "--strategy fsdp is not"),
+        ("--framework oneflow --channels-last", "--channels-last is not"),
+        ("--framework jax -m ResNeSt50", "ResNeSt50 is not available with JAX"),
+        ("--framework jax -m timm:resnet50", "timm:resnet50 is not"),
+        ("--framework jax --precision fp16", "--precision fp16 is not"),
+        ("--framework jax --procs 2", "--procs is not"),
+        ("--framework jax --no-compile", "--no-compile is not"),
+        ("--framework jax --accumulation 2", "--accumulation is not"),
+        ("--framework jax --profile", "--profile is not"),
+        ("--framework jax --device mps", "--device mps is not"),
+        ("loader --framework jax", "JAX has no data loader"),
+        ("ab --workers 1 --candidate framework=jax", "JAX has no data loader"),
+        ("ab --candidate framework=jax,cuda_graph=on", "--cuda-graph is not available with JAX"),
+        ("scale --framework jax", "--procs is not"),
+    ],
+)
+def test_what_a_framework_cannot_do_is_refused_by_name(cli, db, arguments, named):
+    result = cli(*arguments.split())
+    assert result.status == 2 and named in result.error and not db.exists()
+
+
+@pytest.mark.parametrize("framework", ["oneflow", "jax"])
+def test_a_users_file_is_not_taken_for_the_model_that_it_is_named_after(cli, model_file, framework):
+    for name in ("ResNet50.py", "classifier.py"):
+        assert f"{name} is not available" in cli("-m", model_file(name=name), "--framework", framework).error
+
+
+@pytest.mark.parametrize("framework", ["oneflow", "jax"])
+@pytest.mark.parametrize("command", ["-m ResNet18 --framework ", "ab -m ResNet18 --baseline framework="])
+def test_a_missing_framework_gets_its_install_command(cli, framework, command):
+    if importlib.util.find_spec(framework):
+        pytest.skip(f"{framework} is installed")
+    result = cli(*f"{command}{framework}".split())
+    assert result.status == 2 and frameworks.FRAMEWORKS[framework].install in result.error
+
+
+@pytest.mark.parametrize(
+    "config, machine, precision, parts",
+    [
+        (Config(framework="jax"), CARD, "stock", ["compile"]),
+        (Config(framework="jax", fast=True), CARD, "bf16", ["compile"]),
+        (Config(framework="jax", fast=True), CARD | {"half": "fp16"}, "stock", ["compile"]),
+        (Config(framework="oneflow", fast=True), CARD, "stock", ["compile"]),
+        (Config(framework="oneflow", fast=True), CARD | {"backend": "oneflow"}, "stock", []),
+    ],
+)
+def test_the_recipe_names_only_what_the_framework_does(config, machine, precision, parts):
+    decided = recipe.resolve(config, machine, {})
+    assert (decided.precision, [part for part in SWITCHES if getattr(decided, part)]) == (precision, parts)
+
+
+def test_the_models_of_each_framework():
+    counts = {
+        name: sum(map(framework.runs, registry.registered().values()))
+        for name, framework in frameworks.FRAMEWORKS.items()
+    }
+    assert counts["oneflow"] == 14 and counts["torch"] - counts["jax"] == 7  # two BERTs, four ResNeSts and WideDeep
+
+
+def test_weight_decay_alone_is_no_proof_of_training():
+    rng = np.random.default_rng(0)
+    for before in (rng.normal(size=500).astype(np.float32), np.ones(64, np.float32), np.zeros(64, np.float32)):
+        after = before
+        for _ in range(20):
+            after = after - np.float32(0.003) * after
+        assert not guest.moved_beyond_decay(*guest.spaced([before, after]))
+        assert guest.moved_beyond_decay(*guest.spaced([before, after + 1e-3 * rng.normal(size=before.size)]))
+
+
+def test_a_start_is_shared_by_order_and_only_between_equal_shapes(tmp_path):
+    file, batch = str(tmp_path / "start.npz"), [torch.arange(3)]
+    assert arrays.exchange(file, {"a": torch.ones(2), "a.num_batches_tracked": torch.tensor(1)}, batch, 0) == []
+    for rank, values in enumerate([[[1, 1], [0, 1, 2]], [[1, 1]]]):
+        assert [shared.tolist() for _, shared in arrays.exchange(file, {"b": torch.zeros(2)}, batch, rank)] == values
+    with pytest.raises(NotTrained, match="other shapes"):
+        arrays.exchange(file, {"b": torch.zeros(3)}, batch, 0)
+
+
+def test_which_card_a_rank_takes(monkeypatch):
+    monkeypatch.setattr(cuda_driver, "count", lambda: 4)
+    second = {"local_rank": 1, "local_size": 2}
+    assert [cuda_driver.choose(device, second)[0] for device in ("auto", "cuda:2", "cuda:3,0", "cpu")] == [
+        1,
+        3,
+        0,
+        None,
+    ]
+    with pytest.raises(InputError, match="needs cuda:4"):
+        cuda_driver.choose("cuda:3", second)
+    monkeypatch.setattr(cuda_driver, "count", lambda: 0)
+    assert cuda_driver.choose("auto") == (None, "no GPU or GPU driver was found")
+    with pytest.raises(InputError, match="Cannot use --device cuda"):
+        cuda_driver.choose("cuda")
