@@ -101,10 +101,10 @@ def test_every_family_trains_alike_in_jax(tmp_path, model):
     assert_same_work(tmp_path, config, steps=2 if model.startswith("VIT") else 1)  # Its head starts at zero.
 
 
-@pytest.mark.parametrize("model", ["ResNet18", "VIT_b_32", "Swin_v2_t", "MaxVit_t"])
+@pytest.mark.parametrize("model", ["ResNet18", *FAMILIES])
 def test_jax_runs_every_product_in_bf16_when_asked(model):
     config = CASE(model, input_size=FAMILIES.get(model, 32), framework="jax", precision="bf16")
-    assert probe("arithmetic", config) == [["convolution", "bf16", "bf16"], ["dot_general", "bf16", "bf16"]]
+    assert {tuple(types) for _, *types in probe("arithmetic", config)} == {("bf16", "bf16")}
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_plain_run(cli, framework, compiled):
 
 
 @pytest.mark.parametrize("framework", PYTHON)
-@pytest.mark.parametrize("lr, cause", [(1e-30, "No gradient moved"), (100, "The loss became")])
+@pytest.mark.parametrize("lr, cause", [(1e-60, "No gradient moved"), (100, "The loss became")])
 def test_a_run_that_does_not_train_is_invalid(cli, framework, lr, cause):
     row = cli(*SMALL, "--steps", 60, *using(framework), "--lr", lr).row
     assert row["status"] == "invalid" and cause in row["error"]

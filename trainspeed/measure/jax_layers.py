@@ -37,6 +37,8 @@ class Layers:
             functional.batch_norm: self._batch_norm,
             functional.layer_norm: self._layer_norm,
             functional.softmax: self._softmax,
+            functional.normalize: self._normalize,
+            torch.cat: self._cat,
             functional.dropout: self._dropout,
             Tensor.bernoulli_: self._bernoulli_,
         }
@@ -93,6 +95,15 @@ class Layers:
 
     def _softmax(self, x: Any, dim: int, **_: Any) -> Any:
         return torch.softmax(x.float(), dim)
+
+    def _normalize(self, x: Any, dim: int, eps: float, **_: Any) -> Any:
+        """torchax's has no gradient at zero, where Swin V2's padding lies."""
+        values = x.jax().astype(jnp.float32)
+        return self.env.j2t_iso(values * jax.lax.rsqrt(jnp.maximum((values**2).sum(dim, keepdims=True), eps**2)))
+
+    def _cat(self, parts: Any, dim: int = 0) -> Any:
+        """torchax's fails under autocast."""
+        return self.env.j2t_iso(jnp.concatenate([part.jax() for part in parts], dim))
 
     def _draw(self, like: Any, share: float) -> jax.Array:
         return jax.random.bernoulli(self.env.get_and_rotate_prng_key(), share, tuple(like.shape))
