@@ -4,6 +4,7 @@ python probe.py FUNCTION JSON_ARGUMENTS
 """
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -13,14 +14,20 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from trainspeed.config import Config
-from trainspeed.measure import worker
+from trainspeed.measure import arrays, worker
 from trainspeed.registry import ModelRef
 
 
 def build(model, config, start_file=None):
     case = Config(**config)
     backend = worker.load_backend(case.framework).Backend()
-    backend.open(case.device)
+    if case.procs:  # Every rank gets rank 0's batch, so their average is one process's gradient.
+        rank = int(os.environ["RANK"])
+        backend.open(case.device, seat={"rank": rank, "local_rank": rank, "local_size": case.procs, "port": 29500})
+        exchange = arrays.exchange
+        arrays.exchange = lambda file, state, batch, _: exchange(file, state, batch, 0)
+    else:
+        backend.open(case.device)
     return backend.build(ModelRef(**model), case, start_file)
 
 
@@ -37,7 +44,9 @@ def state(model, config, start_file, steps, out):
     tensors = step.model.state_dict()
     if config["framework"] == "jax":
         tensors = {name: (step.state["weights"] | step.state["buffers"])[name] for name in tensors}
-    np.savez(out, *(step.fetch(t) for name, t in tensors.items() if not name.endswith("num_batches_tracked")))
+    values = [step.fetch(t) for name, t in tensors.items() if not name.endswith("num_batches_tracked")]
+    if os.environ.get("RANK", "0") == "0":
+        np.savez(out, *values)
     return float(np.abs(step.fetch(result)).mean())
 
 

@@ -38,6 +38,8 @@ def side(framework, more=""):
 def probe(function, config, **arguments):
     arguments |= {"model": asdict(registry.resolve(config.model)), "config": asdict(config)}
     command = [PYTHON[config.framework], ROOT / "tests" / "probe.py", function, json.dumps(arguments)]
+    if config.procs:
+        command = [*LOOPBACK_ONLY, "sh", "-c", 'RANK=1 "$@" >&2 & RANK=0 "$@"', "-", *command]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout.splitlines()[-1])
@@ -52,7 +54,7 @@ def assert_same_work(tmp_path, config, steps=2, tolerance=0.02):
     """From PyTorch's weights and batch, the weights and the running statistics must move as they do in PyTorch."""
     workload = Workload(registry.resolve(config.model))
     workload.adjust, workload.start_file = make_repeatable, str(tmp_path / "start.npz")
-    step = Step(workload, replace(config, compile=False), torch.device("cpu"))
+    step = Step(workload, replace(config, compile=False, strategy=None), torch.device("cpu"))
     state = {name: t for name, t in step.model.state_dict().items() if not name.endswith("num_batches_tracked")}
     before = [tensor.numpy().copy() for tensor in state.values()]
     for _ in range(steps):
@@ -79,6 +81,13 @@ OPTIONS = [{"lr": 1e-3}, {"clip": 0.5}, {"optimizer": "adam", "lr": 1e-5}, {"mod
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_a_step_does_what_pytorchs_does(tmp_path, framework, compiled, options):
     assert_same_work(tmp_path, CASE("ResNet18", framework=framework, compile=compiled, **options))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_oneflows_ranks_average_their_gradients(tmp_path, compiled):
+    assert_same_work(
+        tmp_path, CASE("ResNet18", framework="oneflow", compile=compiled, procs=2, strategy="ddp", lr=1e-3)
+    )
 
 
 @pytest.mark.parametrize("model", ["ResNet50", "ResNeSt50"])
@@ -182,16 +191,18 @@ def isolated(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_oneflow_on_two_ranks(db):
-    done = isolated(*SMALL, "--steps", 6, "--procs", 2, *using("oneflow"))
+@pytest.mark.parametrize("way", ["--compile", "--no-compile"])
+def test_oneflow_on_two_ranks(db, way):
+    done = isolated(*SMALL, "--steps", 6, "--procs", 2, way, *using("oneflow"))
     assert done.returncode == 0 and "every network interface" in done.stderr, done.stderr
     (run,) = load_runs(db)
     assert (run.world_size, run.backend, run.details["weight_spread"]) == (2, "oneflow", 0)
     assert run.final_loss < run.first_loss and run.all_reduce_bytes_per_s > 0
 
 
-def test_ab_on_two_ranks():
-    done = isolated("ab", *SMALL, "--max-time", 1, "--procs", 2, *side("oneflow"))
+@pytest.mark.parametrize("mode, more", [("train", ""), ("forward", ",compile=on")])
+def test_ab_on_two_ranks(mode, more):
+    done = isolated("ab", *SMALL, "--mode", mode, "--max-time", 1, "--procs", 2, *side("oneflow", more))
     assert json.loads(done.stdout)["error"] is None, done.stderr
 
 

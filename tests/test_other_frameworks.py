@@ -69,7 +69,6 @@ def test_a_missing_framework_gets_its_install_command(cli, framework, command):
         (Config(framework="jax", fast=True), CARD, "bf16", ["compile"]),
         (Config(framework="jax", fast=True), CARD | {"half": "fp16"}, "stock", ["compile"]),
         (Config(framework="oneflow", fast=True), CARD, "stock", ["compile"]),
-        (Config(framework="oneflow", fast=True), CARD | {"backend": "oneflow"}, "stock", []),
     ],
 )
 def test_the_recipe_names_only_what_the_framework_does(config, machine, precision, parts):

@@ -15,8 +15,6 @@ def obstacle(part: str, config: Config, machine: Mapping[str, Any]) -> str | Non
     """Why a part makes no sense for this case on this device."""
     if part not in (framework := FRAMEWORKS[config.framework]).parts:
         return f"is not available with {framework.title}"
-    if part == "compile" and config.framework == "oneflow" and "backend" in machine:
-        return "is not available with OneFlow's DDP, which cannot be part of an nn.Graph"
     if part in ("cuda_graph", "cudnn_benchmark") and machine["device_type"] != "cuda":
         return f"needs a CUDA device, and this run is on {machine['device']}"
     if part == "fused_optimizer" and config.mode != "train":

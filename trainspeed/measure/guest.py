@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -45,6 +46,12 @@ def moved_beyond_decay(before: np.ndarray, after: np.ndarray) -> bool:
     return bool(np.abs(after - scale * before).max() > ROUNDING * np.abs(before).max())
 
 
+def default_threads(ranks: int = 1) -> int:
+    """Set, not left to the framework, since neither can say what it chose."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(asked) if asked.isdecimal() else host.usable_cores() // ranks)
+
+
 class Backend:
     card: int | None = None
     is_rank = False
@@ -78,7 +85,8 @@ class Backend:
             self.facts["compile_s"] = max(0.0, self.block(1)["seconds"] - self.block(1)["seconds"])
         optimizer = case.optimizer or "sgd"
         update = {"optimizer": optimizer, "lr": case.lr or DEFAULT_LR[optimizer]} if case.mode == "train" else {}
-        return update | {"setup_steps": self.steps_done}
+        tf32 = {"tf32_convolution": case.precision != "fp32", "tf32_matmul": case.precision == "tf32"}
+        return update | {"setup_steps": self.steps_done, "settings": {} if self.card is None else tf32}
 
     def block(self, steps: int) -> dict[str, Any]:
         self.before_block()

@@ -39,7 +39,7 @@ def _load_jax(card: int | None, threads: int) -> Any:
 
 class Backend(guest.Backend):
     def open(self, device: str, threads: int | None = None) -> dict[str, Any]:
-        threads = threads or host.usable_cores()
+        threads = threads or guest.default_threads()
         self.card, reason = cuda_driver.choose(device)
         jax = _load_jax(self.card, threads)
         if self.card is not None and jax.default_backend() != "gpu":

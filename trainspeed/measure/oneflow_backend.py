@@ -46,6 +46,8 @@ def _load_oneflow() -> Any:
 
 def _choose(device: str, seat: dict[str, int] | None) -> tuple[int | None, str | None]:
     card, reason = cuda_driver.choose(device, seat)
+    if seat and card not in (None, seat["local_rank"]):
+        raise InputError("OneFlow's ranks take the GPUs in order; choose them with CUDA_VISIBLE_DEVICES.")
     if card is not None and (host.version_of("oneflow") or "").startswith("0.9.0"):
         facts = cuda_driver.describe(card)
         if facts["tf32"] and facts["device_arch"] not in AMPERE:
@@ -64,8 +66,7 @@ class Backend(guest.Backend, LoaderRequests):
             places = {"RANK": seat["rank"], "LOCAL_RANK": seat["local_rank"], "MASTER_PORT": seat["port"]}
             os.environ.update({name: str(value) for name, value in places.items()})
             os.environ.update(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1")
-        # OneFlow's own choice leaves cores idle, and cannot be read back.
-        threads = threads or max(1, host.usable_cores() // ranks)
+        threads = threads or guest.default_threads(ranks)
         self.flow = flow = _load_oneflow()
         flow.set_num_threads(threads)
         if self.card is not None and not flow.cuda.is_available():

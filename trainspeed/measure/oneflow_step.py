@@ -59,13 +59,21 @@ class Step:
                     start_file, self.model.state_dict(), (self.images, self.labels), rank
                 ):
                     own.copy_(shared)
-        if config.strategy:
+        if config.compile and flow.env.get_world_size() > 1:
+            self._spread(device)
+        elif config.strategy:
             nn.parallel.DistributedDataParallel(self.model, broadcast_buffers=False)
         self.optimizer = _optimizer(self.model, config) if config.mode == "train" else None
         self.run: Callable[[], Any] = self._train if self.optimizer else self._evaluate
         if config.compile:
             graph = _Graph(self.model, self.optimizer)
             self.run = lambda: graph(self.images, self.labels)
+
+    def _spread(self, device: str) -> None:
+        """Data parallelism in a graph: each rank has all the weights, and its part of one global batch."""
+        ranks = flow.placement(device.partition(":")[0], list(range(flow.env.get_world_size())))
+        self.model.to_global(ranks, flow.sbp.broadcast)
+        self.images, self.labels = (part.to_global(ranks, flow.sbp.split(0)) for part in (self.images, self.labels))
 
     def _loss(self) -> Any:
         return nn.functional.cross_entropy(self.model(self.images), self.labels)
@@ -93,7 +101,7 @@ class Step:
         return result.numpy()
 
     def weights(self) -> list[np.ndarray]:
-        return [parameter.numpy().copy() for parameter in self.model.parameters()]
+        return [(p.to_local() if p.is_global else p).numpy().copy() for p in self.model.parameters()]
 
     def first_loss(self) -> float:
         with flow.no_grad():

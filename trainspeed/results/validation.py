@@ -32,6 +32,9 @@ def _differs(value: Any, expected: Any, tolerance: float = 1e-6) -> bool:
 
 
 def _measurement_problems(run: Run) -> Iterator[str]:
+    if run.pair_id:
+        yield "it is one side of an A/B comparison; make a plain run of that case"
+        return
     if run.method != OWN_METHOD or len(run.samples) < FEWEST_SAMPLES:
         yield f"it must be a trainspeed measurement with at least {FEWEST_SAMPLES} raw samples"
         return
