@@ -107,7 +107,8 @@ FAMILIES = {
 def test_every_family_trains_alike_in_jax(tmp_path, model):
     size = FAMILIES[model]
     config = CASE(model, input_size=size, batch_size=2 if size > 64 else 4, framework="jax", compile=True)
-    assert_same_work(tmp_path, config, steps=2 if model.startswith("VIT") else 1)  # Its head starts at zero.
+    # ViT's head starts at zero. Inception's gradients differ by 2% between PyTorch's own fp32 and fp64.
+    assert_same_work(tmp_path, config, 2 if model.startswith("VIT") else 1, 0.06 if model == "InceptionV3" else 0.02)
 
 
 @pytest.mark.parametrize("model", ["ResNet18", *FAMILIES])

@@ -44,6 +44,7 @@ class Layers:
         }
         for function, replacement in replacements.items():
             self.env.override_op_definition(function, replacement)
+        self.env.override_op_definition(Tensor.zero_, self._zero_, is_view_op=True)
 
     @contextlib.contextmanager
     def tracing(self, key: jax.Array) -> Iterator[None]:
@@ -100,6 +101,11 @@ class Layers:
         """torchax's has no gradient at zero, where Swin V2's padding lies."""
         values = x.jax().astype(jnp.float32)
         return self.env.j2t_iso(values * jax.lax.rsqrt(jnp.maximum((values**2).sum(dim, keepdims=True), eps**2)))
+
+    def _zero_(self, part: Any) -> Any:
+        """torchax's leaves a slice as it was, and Swin V2 clears a third of a bias so."""
+        part.update(jnp.zeros_like(part.jax()))
+        return part
 
     def _cat(self, parts: Any, dim: int = 0) -> Any:
         """torchax's fails under autocast."""
