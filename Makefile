@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ONEFLOW_PYTHON ?= python3.10
 ARGS ?= -m ResNet50 -b 64 -s 224
 
-.PHONY: run test test-frameworks lint
+.PHONY: run test frameworks test-frameworks lint
 
 run: $(VENV)/.installed
 	$(BIN)/python TrainingBenchmark.py $(ARGS)
@@ -13,7 +13,9 @@ run: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2
 
-test-frameworks: $(VENV)/.installed-dev .venv-oneflow/.installed .venv-jax/.installed
+frameworks: .venv-oneflow/.installed .venv-jax/.installed
+
+test-frameworks: $(VENV)/.installed-dev frameworks
 	$(BIN)/python -m pytest -m frameworks
 
 lint: $(VENV)/.installed-dev

@@ -19,7 +19,7 @@ from common import BENCHMARK, rows, timed, verdict
 
 from trainspeed import paths, stats
 
-ROUNDS, LOOP_S = 4, 6
+ROUNDS, LOOP_S = 8, 6
 
 
 def within_noise(what: str, ours: Callable[[], float], theirs: Callable[[], float]) -> None:
@@ -40,7 +40,7 @@ def plain_rank(rank: int, meeting: str, steps: int, results: object) -> None:
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
     model = torch.nn.parallel.DistributedDataParallel(
-        torchvision.models.resnet18(num_classes=10), gradient_as_bucket_view=True
+        torchvision.models.resnet18(num_classes=10), gradient_as_bucket_view=True, broadcast_buffers=False
     )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4)
     images, labels = torch.randn(8, 3, 64, 64), torch.randint(10, (8,))

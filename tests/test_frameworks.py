@@ -147,6 +147,11 @@ def test_a_run_that_does_not_train_is_invalid(cli, framework, lr, cause):
     assert row["status"] == "invalid" and cause in row["error"]
 
 
+@pytest.mark.parametrize("framework, compiled", WAYS)
+def test_too_large_a_batch_is_out_of_memory(cli, framework, compiled):
+    assert cli(*SMALL, "-b", 1_000_000, "-s", 224, *using(framework), *["--compile"] * compiled).row["status"] == "oom"
+
+
 def test_oneflow_counts_what_pytorch_counts(launcher):
     from trainspeed.jobs.measurement import inspect
     from trainspeed.jobs.workers import Launcher

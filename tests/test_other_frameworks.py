@@ -9,7 +9,7 @@ import torch
 from trainspeed import frameworks, registry
 from trainspeed.config import FRAMEWORK_NAMES, SWITCHES, Config
 from trainspeed.errors import InputError
-from trainspeed.jobs import recipe
+from trainspeed.jobs import ranks, recipe
 from trainspeed.measure import arrays, cuda_driver, guest
 from trainspeed.measure.faults import NotTrained
 
@@ -118,3 +118,17 @@ def test_which_card_a_rank_takes(monkeypatch):
     assert cuda_driver.choose("auto") == (None, "no GPU or GPU driver was found")
     with pytest.raises(InputError, match="Cannot use --device cuda"):
         cuda_driver.choose("cuda")
+
+
+def test_a_crash_in_cpp_gives_its_cause_and_not_its_last_line(quick):
+    output = r"F20261225 08:39:07.888 12 socket.cpp:48] \x1b[1mCheck failed\x1b[0m: n > 0\n    @ 0x7f03 (unknown)"
+    assert (
+        "printing 'Check failed: n > 0'"
+        in quick(forward=f"if x.device.type == 'cpu': print('{output}', flush=True); os.abort()").row["error"]
+    )
+
+
+def test_the_rank_that_died_is_named_before_the_one_that_aborted_over_it():
+    endings = ["signal 6 (Aborted)", "signal 9 (Killed)"]
+    reports = [{"fault": {"status": "failed", "message": ending, "part": None}} for ending in endings]
+    assert str(ranks.failure(reports, "block", 900)).startswith("Rank 1")

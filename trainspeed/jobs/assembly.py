@@ -12,6 +12,7 @@ from typing import Any
 import trainspeed
 from trainspeed import privacy, summary
 from trainspeed.config import Config
+from trainspeed.frameworks import FRAMEWORKS
 from trainspeed.jobs import recipe, teams, telemetry
 from trainspeed.jobs.sampling import stop_reason
 from trainspeed.jobs.session import Session
@@ -83,7 +84,8 @@ def base_run(facts: Mapping[str, Any]) -> Run:
 
 
 def failed(run: Run, fault: WorkerFault, cause: str) -> Run:
-    remedy = f" at batch {run.batch_size}; try a smaller -b or -s, or --precision bf16"
+    has_half = "bf16" in FRAMEWORKS[run.framework].precisions
+    remedy = f" at batch {run.batch_size}; try a smaller -b or -s" + ", or --precision bf16" * has_half
     return replace(run, status=fault.status, error=f"{cause}{remedy * (fault.status == 'oom')}.").sealed()
 
 

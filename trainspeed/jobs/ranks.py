@@ -33,6 +33,7 @@ def failure(reports: Sequence[Report | None], op: str, timeout: float) -> Trains
     """None stands for a rank whose own parent said nothing."""
     faults = [(rank, report["fault"]) for rank, report in enumerate(reports) if report and "fault" in report]
     causes = [(rank, fault) for rank, fault in faults if not _LOST_PEER.search(fault["message"])]
+    causes.sort(key=lambda cause: "(Aborted)" in cause[1]["message"])  # OneFlow aborts when it loses a peer.
     if (silent := [rank for rank, report in enumerate(reports) if report is None]) and not causes:
         return WorkerFault("failed", f"{_names(silent)} never joined or went silent; look at that node's output")
     for rank, fault in (causes or faults)[:1]:

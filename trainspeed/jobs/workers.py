@@ -20,6 +20,7 @@ from typing import IO, Any
 from trainspeed import paths
 from trainspeed.errors import InputError, TrainspeedError
 from trainspeed.frameworks import FRAMEWORKS
+from trainspeed.measure.faults import without_colours
 from trainspeed.measure.worker import read_messages, write_message
 
 BOOT = str(paths.PACKAGE / "measure" / "boot.py")
@@ -145,7 +146,7 @@ class Worker:
 
     def _death(self, status: int | None) -> WorkerFault:
         said = self._last_words()
-        if (status == -9 and _oom_kills() > self._oom_kills) or "bad_alloc" in said:
+        if (status == -9 and _oom_kills() > self._oom_kills) or re.search("bad_alloc|allocate failed", said):
             return WorkerFault("oom", "Out of memory on the host")
         how = "crashed" if status is None else f"exited with status {status}"
         if status is not None and status < 0:
@@ -159,7 +160,10 @@ class Worker:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
         # faulthandler's dump of the stack is for --debug.
         output = self._log.read().decode(errors="replace").partition("Fatal Python error")[0]
-        return output.strip().rpartition("\n")[2].strip()[:200]
+        output = without_colours(output)
+        # C++ code gives its cause, in an exception or a fatal log line, and then prints more.
+        causes = re.findall(r"(?m)^(?:  what\(\):|F\d{4,8} [^\]]*\])(.+)", output)
+        return (causes[-1] if causes else output.strip().rpartition("\n")[2]).strip()[:200]
 
     def close(self) -> None:
         """Ends the worker and its children, and waits until its memory is free for the next one."""

@@ -11,7 +11,7 @@ from typing import Any
 from trainspeed.errors import InputError
 
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc"
+    r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc|allocate failed"
     r"|_ALLOC_FAILED|ALLOCATION_FAILED|RESOURCE_EXHAUSTED|OUT_OF_(DEVICE|HOST)_MEMORY|Invalid buffer size",
     re.IGNORECASE,
 )
@@ -41,9 +41,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return any(isinstance(e, MemoryError) or _OUT_OF_MEMORY.search(str(e)) for e in _chain(error))
 
 
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
 def one_line(error: BaseException, model_file: str | None = None) -> str:
     """The error's type and first line, and where the model file raised it."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    lines = [line.strip() for line in without_colours(str(error)).splitlines() if line.strip()] or [""]
     first = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
     text = f"{type(error).__name__}: {first if len(first) <= 300 else first[:300].rpartition(' ')[0] + ' …'}".rstrip(
         ":. "

@@ -66,7 +66,7 @@ class Backend(guest.Backend, LoaderRequests):
             places = {"RANK": seat["rank"], "LOCAL_RANK": seat["local_rank"], "MASTER_PORT": seat["port"]}
             os.environ.update({name: str(value) for name, value in places.items()})
             os.environ.update(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1")
-        threads = threads or guest.default_threads(ranks)
+        threads = min(threads or guest.default_threads(ranks), os.cpu_count() or 1)  # OneFlow would take no more.
         self.flow = flow = _load_oneflow()
         flow.set_num_threads(threads)
         if self.card is not None and not flow.cuda.is_available():
