@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -23,8 +22,6 @@ from trainspeed.registry import ModelRef
 
 # The wheel needs these even on the CPU, and does not look in the packages that hold them.
 LIBRARIES = ("cublas/lib/libcublasLt.so.11", "cublas/lib/libcublas.so.11", "cudnn/lib/libcudnn.so.8")
-# Release 0.9 has no code for later cards than Ampere.
-AMPERE = ("sm_80", "sm_86")
 
 
 def preload() -> None:
@@ -50,7 +47,7 @@ def _choose(device: str, seat: dict[str, int] | None) -> tuple[int | None, str |
         raise InputError("OneFlow's ranks take the GPUs in order; choose them with CUDA_VISIBLE_DEVICES.")
     if card is not None and (host.version_of("oneflow") or "").startswith("0.9.0"):
         facts = cuda_driver.describe(card)
-        if facts["tf32"] and facts["device_arch"] not in AMPERE:
+        if int(facts["device_arch"].removeprefix("sm_")) >= 90:  # Its newest code is Ampere's, which sm_8x can run.
             return cuda_driver.fall_back(device, f"OneFlow 0.9.0 has no code for the {facts['device']}")
     return card, reason
 
