@@ -12,6 +12,7 @@ import json
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from statistics import fmean
 
@@ -39,6 +40,7 @@ def plain_rank(rank: int, meeting: str, steps: int, results: object) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+    warnings.simplefilter("ignore", FutureWarning)  # Older versions lack broadcast_buffers' new name.
     model = torch.nn.parallel.DistributedDataParallel(
         torchvision.models.resnet18(num_classes=10), gradient_as_bucket_view=True, broadcast_buffers=False
     )

@@ -100,6 +100,16 @@ def test_sides_that_compute_different_things_are_an_error(ab):
     assert result.row["variant"].startswith("MY_SECRET=#")
 
 
+def test_a_gap_that_rounding_explains_is_only_a_warning(ab):
+    extra = """
+    def loss(o, t):
+        rounded = nn.functional.cross_entropy(o.double(), t) * (1 + 2e-8 * ("OTHER_BUILD" in os.environ))
+        return rounded + 2 + (2e6 * rounded.detach()).sin()
+    """
+    result = ab("--candidate", "OTHER_BUILD=1", "--precision", "fp32", "--max-time", 1, "--json", extra=extra)
+    assert result.row["error"] is None and "prove little" in result.err
+
+
 def test_sides_that_do_not_fit_together_take_turns(ab, tmp_path):
     forward = f"""
     import fcntl

@@ -174,6 +174,13 @@ def test_ab_against_pytorch(cli, db, framework, more):
     assert first.first_loss == pytest.approx(second.first_loss, rel=1e-4)
 
 
+@pytest.mark.parametrize("model, size", [("ResNet50", 32), ("ResNet152", 224)])
+def test_a_model_that_magnifies_rounding_is_no_mismatch(cli, model, size):
+    case = ["-m", model, "-b", 2, "-s", size, "--precision", "fp32", "--lr", 1e-6, "--warmup", 1, "--max-time", 1]
+    result = cli("ab", *SMALL, *case, *side("oneflow"))
+    assert result.row["error"] is None and "prove little" in result.err
+
+
 def test_oneflow_can_be_the_baseline(cli):
     baseline = ["--baseline", side("oneflow")[1]]
     assert cli("ab", *SMALL, "-m", "ResNeSt50", "--mode", "forward", "--max-time", 1, *baseline).row["error"] is None

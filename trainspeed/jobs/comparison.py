@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from trainspeed import summary
-from trainspeed.config import PARALLEL_ONLY, SWITCHES
 from trainspeed.gate import FEWEST_PAIRS, Gate
+from trainspeed.jobs import same_start
 from trainspeed.jobs.feeding import LoaderCase
 from trainspeed.jobs.measurement import Case
 from trainspeed.jobs.observer import SILENT, Observer
@@ -26,8 +26,6 @@ SIDES = ("baseline", "candidate")
 METHOD = "ab-interleaved"
 # The processes differ more than their blocks do, so many short pairs beat a few long ones.
 PAIR_S = 2.0
-# How far the first losses may differ, by the lower precision of the two sides.
-LOSS_TOLERANCE = {"fp32": 1e-4, "stock": 5e-3, "tf32": 5e-3, "fp16": 1e-2, "bf16": 3e-2}
 
 
 @dataclass
@@ -70,6 +68,7 @@ class _Duel:
         self.sessions: list[list[Any]] = [[], []]
         self.times: list[tuple[float, float]] = []
         self.both_fit = True
+        self.doubt: str | None = None
         # The side that is being served, and so the one that a fault belongs to.
         self.active = 0
 
@@ -83,27 +82,15 @@ class _Duel:
             return
         for index in range(2):
             self._case(index).plan()
-        workloads = {
-            (c.model, c.config.batch_size, c.config.input_size, c.config.num_classes, c.config.mode) for c in self.cases
-        }
-        if len(workloads) > 1:
+        if not same_start.is_one_workload(self.cases):
             return
         self.observer.phase("Comparing first losses")
-        off: dict[str, Any] = dict.fromkeys((*SWITCHES, *PARALLEL_ONLY, "procs"))
         name = "start.npz" if any(side.config.framework == "oneflow" for side in self.sides) else "start"
         losses = []
         for index in range(2):
-            case = self._case(index)
-            case.start_file = os.path.join(folder, name)
-            config = replace(case.config, **off, device=case.config.device.partition(",")[0])
-            with case.launcher.start(config.timeout) as worker:
-                worker.call("open", device=config.device, threads=config.threads)
-                request = {"model": asdict(case.model), "config": asdict(config), "start_file": case.start_file}
-                losses.append(worker.call("first_loss", self.observer.progress, **request)["loss"])
-        tolerance = max(LOSS_TOLERANCE[case.config.precision] for case in self.cases)
-        if not abs(losses[1] - losses[0]) <= tolerance * max(abs(losses[0]), 1e-6):
-            cause = f"Its first loss is {losses[1]:.6g} and the baseline's {losses[0]:.6g}, over {tolerance:g} apart"
-            raise WorkerFault("invalid", f"{cause}, so the sides do not compute the same thing")
+            self.cases[index].start_file = os.path.join(folder, name)
+            losses += same_start.first_losses(self._case(index))
+        self.doubt = same_start.judge(self.cases, losses)
 
     def add_pair(self, pair_s: float) -> None:
         first, second = (0, 1) if len(self.times) % 2 == 0 else (1, 0)
@@ -179,6 +166,8 @@ def compare(
     first, second = duel.runs("max_time" if verdict == "inconclusive" else "verdict", None)
     second = replace(second, ratio=ratio.value, ratio_low=ratio.low, ratio_high=ratio.high, verdict=verdict)
     result = Comparison(first.sealed(), second.sealed(), gate, verdict, ratio, len(duel.times))
+    if duel.doubt:
+        result.notes.append(duel.doubt)
     if not duel.both_fit:
         result.notes.append("Both sides do not fit in memory at once, so whole processes took turns.")
     if len(duel.times) < FEWEST_PAIRS:

@@ -112,8 +112,11 @@ class Backend(LoaderRequests):
             | {"default_optimizer": None if workload.make_optimizer else workload.default_optimizer}
         )
 
-    def first_loss(self, model: dict[str, Any], config: dict[str, Any], start_file: str) -> dict[str, Any]:
-        return {"loss": trajectory.first_loss(Workload(ModelRef(**model)), Config(**config), self.device, start_file)}
+    def first_loss(
+        self, model: dict[str, Any], config: dict[str, Any], start_file: str, **nudge: Any
+    ) -> dict[str, Any]:
+        workload = Workload(ModelRef(**model))
+        return {"loss": trajectory.first_loss(workload, Config(**config), self.device, start_file, **nudge)}
 
     def prepare(self, model: dict[str, Any], config: dict[str, Any], start_file: str | None = None) -> dict[str, Any]:
         self.config, self.workload = Config(**config), Workload(ModelRef(**model))

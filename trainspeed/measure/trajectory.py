@@ -64,12 +64,22 @@ def trace(workload: Workload, config: Config, device: torch.device, seed: int) -
     }
 
 
-def first_loss(workload: Workload, config: Config, device: torch.device, start_file: str) -> float:
-    """Of the shared weights and batch, without dropout. Outside `train`, the mean size of the output."""
+def first_loss(
+    workload: Workload, config: Config, device: torch.device, start_file: str, nudge: float = 0, seed: int = 0
+) -> float:
+    """Of the shared weights and batch, without dropout. Outside `train`, the mean size of the output.
+
+    `nudge` first changes each weight at random by about that share.
+    """
     workload.start_file = start_file
     step = Step(workload, config, device)
     turn_off_dropout(step.model)
     with torch.no_grad(), step.autocast():
+        if nudge:
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(seed)
+                for weight in step.model.parameters():
+                    weight.add_(weight * (nudge * torch.randn(weight.shape)).to(weight))
         output = call(step.model, step.inputs)
         return float(
             step.loss(output, step.target) if config.mode == "train" else tensors(output)[0].float().abs().mean()
