@@ -14,6 +14,7 @@ from trainspeed.cli import ab_cases
 from trainspeed.cli.main import build_parser
 from trainspeed.gate import Gate
 from trainspeed.jobs import comparison
+from trainspeed.record import comparison_key
 from trainspeed.results.store import Store
 
 # Ten times as slow with channels last, so no verdict hangs on the machine's own speed.
@@ -61,7 +62,8 @@ def test_a_slower_candidate_fails_and_both_sides_are_stored_and_linked(ab, cli):
 
 
 def test_the_comment_reads_back(ab, cli, tmp_path):
-    result = ab("--baseline", "channels_last=on", "--format", "comment", forward=SLOW_IF_CHANNELS_LAST)
+    baseline = "channels_last=on,optimizer=adam,clip=0.5,accumulation=2,OMP_PROC_BIND=close,spread"
+    result = ab("--baseline", baseline, "--format", "comment", forward=SLOW_IF_CHANNELS_LAST)
     assert result.status == 0 and "✔️ Relative speed: " in result.out and "GPU Name: " in result.out
     (tmp_path / "comment.txt").write_text(result.out, "utf-8")
     read = cli("import", "comment.txt", "--db", "other.db", "--json").rows
@@ -77,8 +79,10 @@ def test_the_comment_reads_back(ab, cli, tmp_path):
             "verdict",
         )
         assert [row[name] for name in names] == [getattr(run, name) for name in names]
+        assert comparison_key(row)._replace(method=run.method, nodes=1, devices_per_node=1) == comparison_key(run.row())
         assert row["step_time_s"] == pytest.approx(run.step_time_s, rel=1e-3)
         assert (row["ratio_low"] or 0) == pytest.approx(run.ratio_low or 0, abs=1e-3)
+    assert cli("import", "comment.txt", "--json").rows == []
 
 
 def test_a_spent_budget_is_inconclusive(ab):
@@ -98,6 +102,25 @@ def test_sides_that_compute_different_things_are_an_error(ab):
     result = ab("--candidate", "MY_SECRET=31337", "--max-time", 1, "--json", extra=extra)
     assert result.row["verdict"] == "fail" and "first loss" in result.error
     assert result.row["variant"].startswith("MY_SECRET=#")
+
+
+@pytest.mark.parametrize(
+    "mode, extra",
+    [
+        ("infer", "model.register_forward_hook(lambda _, __, out: out * 1e-12)"),
+        ("train", "[nn.init.zeros_(p) for p in model.parameters() if p.dim() == 2]"),
+    ],
+)
+def test_a_mismatch_shows_in_a_tiny_output_and_behind_a_zero_head(ab, mode, extra):
+    extra = f"""
+    def build(size, num_classes):
+        model = nn.Sequential(nn.Flatten(), nn.Linear(3 * size * size, num_classes))
+        model.register_forward_pre_hook(lambda _, x: x[0] * (2 if "BROKEN" in os.environ else 1))
+        {extra}
+        return model
+    """
+    result = ab("--candidate", "BROKEN=1", "--mode", mode, "--max-time", 1, extra=extra)
+    assert result.status == 1 and "first loss" in result.error
 
 
 def test_a_gap_that_rounding_explains_is_only_a_warning(ab):
@@ -165,6 +188,8 @@ def test_stored_runs(cli):
         ("--candidate complie=on", "no option 'complie'"),
         ("--candidate steps=5", "does not apply"),
         ("-b 1,2,4 --min-ratio 1,1", "3 cases and 2 values"),
+        ("--candidate framework=jax,compile=off", "The candidate: --no-compile"),
+        ("--python .", "is a folder"),
         ("--min-ratio 0", "above 0"),
     ],
 )
@@ -182,3 +207,33 @@ def test_the_example_suites_load(name, count):
     args = build_parser("ab").parse_args(["--suite", str(ROOT / "examples" / f"{name}.toml"), "--candidate", "fast=on"])
     matches = ab_cases.matches(args)
     assert len(matches) == count and all(m.candidate.config.fast and not m.baseline.config.fast for m in matches)
+
+
+def suite_matches(name, *arguments):
+    return ab_cases.matches(build_parser("ab").parse_args(["--suite", str(ROOT / "examples" / name), *arguments]))
+
+
+def test_options_narrow_a_suite_without_changing_what_its_cases_are():
+    narrowed = suite_matches("resnest.toml", "-m", "ResNeSt50", "-b", "4")
+    assert [(m.baseline.config.model, m.baseline.config.mode) for m in narrowed] == [
+        ("ResNeSt50", "train"),
+        ("ResNeSt50", "forward"),
+    ]
+    workers = [m.baseline.feed and m.baseline.feed.workers for m in suite_matches("resnet50.toml", "--workers", "2")]
+    assert workers == [None] * 5 + [2] + [None] * 5
+    with pytest.raises(trainspeed.InputError, match="no case for -m VGG16"):
+        suite_matches("resnet50.toml", "-m", "VGG16")
+
+
+@pytest.mark.parametrize("interval, statuses", [({}, (3, 3)), ({"ratio_low": 0.4, "ratio_high": 0.6}, (1, 0))])
+def test_the_two_sides_of_a_stored_comparison_keep_their_own_interval(cli, interval, statuses):
+    first, second = (
+        make_run(0.1, pair_id="p1", side="baseline"),
+        make_run(0.2, pair_id="p1", side="candidate", **interval),
+    )
+    for run in (first, second):
+        Store().save(run)
+    assert (
+        cli("ab", "--runs", first.id, second.id).status,
+        cli("ab", "--runs", second.id, first.id).status,
+    ) == statuses

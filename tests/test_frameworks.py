@@ -181,6 +181,17 @@ def test_a_model_that_magnifies_rounding_is_no_mismatch(cli, model, size):
     assert result.row["error"] is None and "prove little" in result.err
 
 
+def test_rounding_is_recognised_without_a_pytorch_side(cli):
+    case = ["-m", "ResNet50", "-b", 2, "--lr", 1e-6, "--max-time", 1, "--baseline", side("oneflow")[1], *side("jax")]
+    assert "prove little" in cli("ab", *SMALL, *case).err
+
+
+@pytest.mark.parametrize("model, mode", [("VIT_b_32", "forward"), ("MobileNetV3_s", "infer")])
+def test_first_losses_agree_where_the_output_starts_near_zero(cli, model, mode):
+    result = cli("ab", *SMALL, "-m", model, "--mode", mode, "--precision", "fp32", "--max-time", 1, *side("jax"))
+    assert result.row["error"] is None and "prove little" not in result.err
+
+
 def test_oneflow_can_be_the_baseline(cli):
     baseline = ["--baseline", side("oneflow")[1]]
     assert cli("ab", *SMALL, "-m", "ResNeSt50", "--mode", "forward", "--max-time", 1, *baseline).row["error"] is None

@@ -1,10 +1,12 @@
 """What --framework does without the other frameworks: refusals, install commands, and the shared rules."""
 
 import importlib.util
+import re
 
 import numpy as np
 import pytest
 import torch
+from helpers import make_run
 
 from trainspeed import frameworks, registry
 from trainspeed.config import FRAMEWORK_NAMES, SWITCHES, Config
@@ -12,6 +14,7 @@ from trainspeed.errors import InputError
 from trainspeed.jobs import ranks, recipe
 from trainspeed.measure import arrays, cuda_driver, guest
 from trainspeed.measure.faults import NotTrained
+from trainspeed.results.store import Store
 
 CARD = {"device": "H100", "device_type": "cuda", "half": "bf16", "tf32": True}
 
@@ -39,6 +42,7 @@ def test_every_framework_is_described():
         ("loader --framework jax", "JAX has no data loader"),
         ("ab --workers 1 --candidate framework=jax", "JAX has no data loader"),
         ("ab --candidate framework=jax,cuda_graph=on", "--cuda-graph is not available with JAX"),
+        ("tune --framework jax", "searches PyTorch's settings"),
         ("scale --framework jax", "--procs is not"),
     ],
 )
@@ -132,3 +136,13 @@ def test_the_rank_that_died_is_named_before_the_one_that_aborted_over_it():
     endings = ["signal 6 (Aborted)", "signal 9 (Killed)"]
     reports = [{"fault": {"status": "failed", "message": ending, "part": None}} for ending in endings]
     assert str(ranks.failure(reports, "block", 900)).startswith("Rank 1")
+
+
+def test_a_panel_of_ratios_has_one_framework_as_its_base(cli):
+    for seconds, device, framework, version in [
+        (0.1, "Card A", "torch", "2.14"),
+        (0.4, "Card A", "oneflow", "0.9"),
+        (0.05, "Card B", "torch", "2.11"),
+    ]:
+        Store().save(make_run(seconds, device=device, framework=framework, framework_version=version))
+    assert re.findall(r"([\d.]+) x", cli("plot", "--compare", "--baseline", "Card A").out) == ["2.00", "1.00", "0.25"]

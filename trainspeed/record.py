@@ -15,6 +15,7 @@ from trainspeed.names import device_key
 FORMAT_VERSION = 1
 STATUSES = ("ok", "oom", "failed", "invalid")
 OWN_METHOD = "steady-median"
+AB_METHOD = "ab-interleaved"
 
 Row = Mapping[str, Any]
 

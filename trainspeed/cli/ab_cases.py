@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from trainspeed import registry
 from trainspeed.cli import options
 from trainspeed.config import WEEK, Config, check_real
 from trainspeed.errors import InputError
@@ -59,7 +60,18 @@ def parse_side(given: str | Mapping[str, Any]) -> dict[str, Any]:
     return side
 
 
-def _expand(settings: dict[str, Any]) -> list[Match]:
+def _side(name: str, case: Mapping[str, Any], own: Mapping[str, Any]) -> Side:
+    try:
+        return Side.of(case, own)
+    except InputError as error:
+        raise InputError(f"The {name}: {error}" if own else str(error)) from error
+
+
+def _is_loader(settings: Mapping[str, Any]) -> bool:
+    return any(name in settings for name in sides.LOADER_KEYS)
+
+
+def _expand(settings: dict[str, Any], only: Collection[str] | None = None) -> list[Match]:
     own = [parse_side(settings.pop(name, "")) for name in ("baseline", "candidate")]
     ratios, max_ms = settings.pop("min_ratio", Gate.min_ratio), settings.pop("max_ms", None)
     check_real("--max-time", budget_s := settings.pop("max_time", BUDGET_S), WEEK)
@@ -67,11 +79,17 @@ def _expand(settings: dict[str, Any]) -> list[Match]:
     ratios = ratios if isinstance(ratios, list) else [ratios]
     if len(ratios) not in (1, len(cases)):
         raise InputError(
-            f"There are {len(cases)} cases and {len(ratios)} values of --min-ratio; give one, or one each."
+            f"There are {len(cases)} cases and {len(ratios)} values of min_ratio; give --min-ratio one, or one each."
         )
     return [
-        Match(Side.of(case, own[0]), Side.of(case, own[1]), Gate(ratios[index % len(ratios)], max_ms), budget_s)
+        Match(
+            _side("baseline", case, own[0]),
+            _side("candidate", case, own[1]),
+            Gate(ratios[index % len(ratios)], max_ms),
+            budget_s,
+        )
         for index, case in enumerate(cases)
+        if only is None or (case["model"] in only and not _is_loader(case))
     ]
 
 
@@ -83,10 +101,14 @@ def matches(args: argparse.Namespace) -> list[Match]:
 
     from trainspeed.jobs import suite
 
+    only = registry.select(given.pop("model")) if "model" in given else None
+    for_models = {name: value for name, value in given.items() if name not in sides.LOADER_KEYS}
     found = []
     for place, settings in suite.load(args.suite, {*SIDE_KEYS, *names}):
         try:
-            found += _expand(settings | given)
+            found += _expand(settings | (given if _is_loader(settings) else for_models), only)
         except InputError as error:
             raise InputError(f"{place}: {error}") from error
+    if not found:
+        raise InputError(f"The suite {args.suite} has no case for -m {args.model}.")
     return found

@@ -31,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _sentence(found: dict[str, Any], model: Run, loaders: list[Run]) -> str:
     assert model.throughput
     text = f"The {found['limit']} is the limit: {model.model} takes {words.number(model.throughput)} samples/s"
-    text += f" on {model.device}, which needs about {words.count(found['workers_needed'], 'worker')}"
+    need = f"about {words.count(found['workers_needed'], 'worker')}" if found["workers_needed"] else "no worker process"
+    text += f" on {model.device}, which needs {need}"
     cores = loaders[0].details["cores"]
     return (
         f"{text}; this machine has only {words.count(cores, 'core')}."

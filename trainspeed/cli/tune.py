@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Whatever you name, such as -b 64, --precision fp32 or --no-compile, is held. The rest is searched."
     parser.add_argument("--budget", type=options.real, default=300.0, metavar="SECONDS", help="default: 300")
     options.add_timeout(parser)
+    options.add_python(parser)
     options.add_case(parser, sweeps=False)
     options.add_output(parser)
 
@@ -67,6 +68,8 @@ def main(args: argparse.Namespace) -> int:
     if settings.get("fast"):
         raise InputError("--fast would leave nothing to search; drop it.")
     config = Config(**settings)
+    if config.framework != "torch":
+        raise InputError(f"`tune` searches PyTorch's settings; with --framework {config.framework}, try --fast.")
     if config.procs or under_torchrun():
         raise InputError("`tune` searches on one device; give its recipe to --procs or torchrun afterwards.")
     check_real("--budget", args.budget, WEEK)
@@ -78,7 +81,7 @@ def main(args: argparse.Namespace) -> int:
     from trainspeed.jobs.workers import Launcher
 
     outcome = Outcome(args)
-    with Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:
+    with Launcher(args.python, debug=args.debug) as launcher, ProgressDisplay() as display:
         tuning = Tuner(config, "batch_size" in settings, launcher, display).tune(args.budget)
     stock = tuning.ladder[0]
     assert stock.run

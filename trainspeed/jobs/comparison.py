@@ -19,11 +19,10 @@ from trainspeed.jobs.measurement import Case
 from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.jobs.sides import Side
 from trainspeed.jobs.workers import Launcher, WorkerFault
-from trainspeed.record import Run
+from trainspeed.record import AB_METHOD, Run
 from trainspeed.stats import Estimate
 
 SIDES = ("baseline", "candidate")
-METHOD = "ab-interleaved"
 # The processes differ more than their blocks do, so many short pairs beat a few long ones.
 PAIR_S = 2.0
 
@@ -135,7 +134,12 @@ class _Duel:
                 session.sampler.stop_reason = stop_reason
             own = fault if index == self.active else fault and WorkerFault("failed", f"The {SIDES[1 - index]} failed")
             run = case.run([] if own else self.sessions[index], own)
-            marks = {"method": METHOD, "pair_id": pair_id, "side": SIDES[index], "variant": self.sides[index].variant()}
+            marks = {
+                "method": AB_METHOD,
+                "pair_id": pair_id,
+                "side": SIDES[index],
+                "variant": self.sides[index].variant(),
+            }
             made.append(replace(run, **marks))
         return made
 
@@ -184,6 +188,11 @@ def compare_stored(baseline: Run, candidate: Run, gate: Gate) -> Comparison:
         return Comparison(baseline, candidate, gate, "fail", error=f"Run {broken.id} ended as {broken.status}.")
     low = baseline.ci_low_s and candidate.ci_high_s and baseline.ci_low_s / candidate.ci_high_s
     high = baseline.ci_high_s and candidate.ci_low_s and baseline.ci_high_s / candidate.ci_low_s
+    if baseline.pair_id and baseline.pair_id == candidate.pair_id and baseline.side != candidate.side:
+        # Their own interval allows for having stopped early.
+        low, high = candidate.ratio_low, candidate.ratio_high
+        if baseline.ratio_low and baseline.ratio_high:
+            low, high = 1 / baseline.ratio_high, 1 / baseline.ratio_low
     ratio = Estimate(baseline.step_time_s / candidate.step_time_s, low, high)
     verdict = gate.verdict(ratio, Estimate(candidate.step_time_s, candidate.ci_low_s, candidate.ci_high_s))
     result = Comparison(baseline, candidate, gate, verdict, ratio)

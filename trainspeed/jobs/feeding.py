@@ -70,7 +70,7 @@ class LoaderCase:
         }
 
     def start(self) -> LoaderSession:
-        self.observer.phase(f"Loading with {self.feed.workers} workers")
+        self.observer.phase(f"Loading with --workers {self.feed.workers}")
         data, tick = self.feed.data, self.observer.progress
         source = {"folder": os.path.abspath(data or paths.cache_folder() / "photos-1"), "generate": not data}
         session = LoaderSession(self.launcher.start(self.config.timeout), self.feed, self.config)

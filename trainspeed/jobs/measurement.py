@@ -35,12 +35,16 @@ class Case:
         self.asked = self.config = config
         self.model = registry.resolve(config.model)
         frameworks.check(config, self.model)
-        self.launcher, self.observer = launcher.for_framework(config.framework), observer
+        self._launcher, self.observer = launcher, observer
         self.counts: dict[str, Any] = {}
         self.machine: dict[str, Any] = {}
         self.fallbacks: dict[str, str] = {}
         # Weights and a batch to start from, shared with the other side of a comparison.
         self.start_file: str | None = None
+
+    @property
+    def launcher(self) -> Launcher:
+        return self._launcher.for_framework(self.asked.framework)
 
     def open(self) -> Session:
         """A fresh worker on the device, with `config` decided for that device."""

@@ -13,7 +13,7 @@ from trainspeed.frameworks import FRAMEWORKS
 
 def obstacle(part: str, config: Config, machine: Mapping[str, Any]) -> str | None:
     """Why a part makes no sense for this case on this device."""
-    if part not in (framework := FRAMEWORKS[config.framework]).parts:
+    if part in SWITCHES and part not in (framework := FRAMEWORKS[config.framework]).parts:
         return f"is not available with {framework.title}"
     if part in ("cuda_graph", "cudnn_benchmark") and machine["device_type"] != "cuda":
         return f"needs a CUDA device, and this run is on {machine['device']}"

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainspeed.config import PARALLEL_ONLY, SWITCHES
 from trainspeed.jobs.measurement import Case
-from trainspeed.jobs.workers import WorkerFault
+from trainspeed.jobs.workers import Launcher, WorkerFault
 
 # How far the first losses may differ, by the lower precision of the two sides.
 LOSS_TOLERANCE = {"fp32": 1e-4, "stock": 5e-3, "tf32": 5e-3, "fp16": 1e-2, "bf16": 3e-2}
@@ -36,22 +36,27 @@ def _rounding(case: Case) -> float:
     return ROUNDING["fp32" if is_ieee else case.config.precision or "stock"]
 
 
-def _moved_by_rounding(cases: Sequence[Case], losses: Sequence[float]) -> float:
+def _moved_by_rounding(cases: Sequence[Case]) -> float:
     """A deep ResNet at a small batch magnifies rounding errors, to 10% of its loss and more."""
     nudges = [{"nudge": max(map(_rounding, cases)), "seed": seed} for seed in range(DRAWS)]
-    for case, loss in zip(cases, losses, strict=True):
-        if case.config.framework == "torch":
-            return max(abs(nudged - loss) for nudged in first_losses(case, nudges))
-    return 0.0
+    with Launcher() as own:
+        case = next((case for case in cases if case.config.framework == "torch"), None)
+        if case is None:  # This interpreter's PyTorch stands in.
+            case = Case(replace(cases[0].config, framework="torch", device="cpu", procs=None), own)
+            case.start_file = cases[0].start_file
+        loss, *nudged = first_losses(case, [{}, *nudges])
+    return max(abs(other - loss) for other in nudged)
 
 
 def judge(cases: Sequence[Case], losses: Sequence[float]) -> str | None:
     """Raises on a mismatch. Returns a warning if the model is too sensitive for the tolerance."""
     tolerance = max(LOSS_TOLERANCE[case.config.precision or "stock"] for case in cases)
     gap = abs(losses[1] - losses[0])
-    if gap <= tolerance * max(abs(losses[0]), 1e-6):
+    # A fresh model's output in `infer` may be 1e-14, which fp16 cannot hold.
+    floor = 1e-4 if any(case.config.precision == "fp16" for case in cases) else 0
+    if gap <= tolerance * max(abs(losses[0]), floor):
         return None
-    if gap <= MARGIN * (moved := _moved_by_rounding(cases, losses)):
+    if gap <= MARGIN * (moved := _moved_by_rounding(cases)):
         return (
             f"The first losses, {losses[0]:.6g} and {losses[1]:.6g}, prove little: at this batch and size rounding "
             f"alone moves the model's by {moved:.2g}."

@@ -29,7 +29,7 @@ CAN_FORK = sys.platform == "linux"
 TICK_S = 0.25
 EXIT_WAIT_S = 30
 INSTALL_HINTS = {
-    "torch": FRAMEWORKS["torch"].install,
+    "torch": FRAMEWORKS["torch"].install + ", or give --framework if it has another one",
     "torchvision": "pip install torchvision",
     **dict.fromkeys(("oneflow", "flowvision"), FRAMEWORKS["oneflow"].install),
     **dict.fromkeys(("jax", "jaxlib", "torchax"), FRAMEWORKS["jax"].install),
@@ -228,6 +228,8 @@ class Launcher:
         return self._siblings[framework]
 
     def _popen(self, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
+        if os.path.isdir(self.python):
+            raise InputError(f"{self.python} is a folder; name its interpreter, such as {self.python}/bin/python.")
         try:
             # In a session of its own, so that Ctrl-C reaches only the parent, which then cleans up.
             return subprocess.Popen(
@@ -235,6 +237,8 @@ class Launcher:
             )
         except OSError as error:
             raise InputError(f"Cannot start {self.python}: {error.strerror}. Check the path.") from error
+        except ValueError as error:
+            raise InputError(f"Cannot start {self.python!r} with these variables: {error}.") from error
 
     def _running_server(self, output: int) -> socket.socket:
         if self._control is None or self._server is None or self._server.poll() is not None:

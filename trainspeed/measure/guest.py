@@ -85,8 +85,7 @@ class Backend:
             self.facts["compile_s"] = max(0.0, self.block(1)["seconds"] - self.block(1)["seconds"])
         optimizer = case.optimizer or "sgd"
         update = {"optimizer": optimizer, "lr": case.lr or DEFAULT_LR[optimizer]} if case.mode == "train" else {}
-        tf32 = {"tf32_convolution": case.precision != "fp32", "tf32_matmul": case.precision == "tf32"}
-        return update | {"setup_steps": self.steps_done, "settings": {} if self.card is None else tf32}
+        return update | {"setup_steps": self.steps_done}
 
     def block(self, steps: int) -> dict[str, Any]:
         self.before_block()
@@ -102,7 +101,7 @@ class Backend:
 
     def _observe(self, loss: float) -> None:
         if not math.isfinite(loss):
-            raise NotTrained(f"The loss became {loss}; try a smaller --lr, or --clip 1")
+            raise NotTrained(f"The loss became {loss}; try a smaller --lr, --clip 1, or a larger batch or size")
         self.facts.setdefault("first_loss", loss)
         self.facts["final_loss"] = loss
         if self.unmoved and any(map(moved_beyond_decay, self.unmoved, spaced(self.step.weights()))):

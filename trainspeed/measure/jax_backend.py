@@ -53,6 +53,10 @@ class Backend(guest.Backend):
     def inspect(self, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
         return torch_backend.Backend().inspect(model, config | {"device": "cpu"})
 
+    def prepare(self, model: dict[str, Any], config: dict[str, Any], start_file: str | None = None) -> dict[str, Any]:
+        tf32 = {"tf32_convolution": config["precision"] != "fp32", "tf32_matmul": config["precision"] == "tf32"}
+        return super().prepare(model, config, start_file) | {"settings": {} if self.card is None else tf32}
+
     def build(self, model: ModelRef, config: Config, start_file: str | None) -> guest.Step:
         from trainspeed.measure.jax_step import Step
 

@@ -16,7 +16,7 @@ from trainspeed.measure import jax_optimizers
 from trainspeed.measure.jax_layers import Layers
 from trainspeed.measure.jax_optimizers import Tree
 from trainspeed.measure.step import share_start
-from trainspeed.measure.trajectory import turn_off_dropout
+from trainspeed.measure.trajectory import fill_empty_matrices, turn_off_dropout
 from trainspeed.measure.workload import Workload, tensors
 from trainspeed.registry import ModelRef
 
@@ -40,7 +40,7 @@ class Step:
         # The batch is an argument of the program: of a constant, XLA could compute parts while it compiles.
         self.batch = [_to_device(tensor) for tensor in batch]
         self.state: State = {
-            "weights": {name: _to_device(tensor) for name, tensor in self.model.named_parameters()},
+            "weights": self._model_weights(),
             "buffers": {name: _to_device(tensor) for name, tensor in self.model.named_buffers()},
             "key": jax.random.key(0),
         }
@@ -48,6 +48,9 @@ class Step:
             self.state["optimizer"] = jax_optimizers.initial_state(self.state["weights"], config)
         self.function: Callable[..., tuple[State, Any]] = self._train if config.mode == "train" else self._evaluate
         self._program: Any = None
+
+    def _model_weights(self) -> Tree:
+        return {name: _to_device(tensor) for name, tensor in self.model.named_parameters()}
 
     def _forward(self, weights: Tree, buffers: Tree, key: jax.Array, batch: list[jax.Array]) -> tuple[Any, Tree]:
         """The loss, or outside `train` every output; and the buffers after the pass."""
@@ -90,7 +93,8 @@ class Step:
 
     def first_loss(self) -> float:
         turn_off_dropout(self.model)
-        result, _ = jax.jit(self._forward)(*(self.state[name] for name in ("weights", "buffers", "key")), self.batch)
+        fill_empty_matrices(self.model)
+        result, _ = jax.jit(self._forward)(self._model_weights(), self.state["buffers"], self.state["key"], self.batch)
         return float(np.abs(self.fetch(result)).mean())
 
     def card_memory(self) -> int | None:

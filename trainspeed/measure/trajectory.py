@@ -27,6 +27,13 @@ def turn_off_dropout(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
+def fill_empty_matrices(model: nn.Module) -> None:
+    """ViT's head starts at zero, so its first loss would be the same whatever came before it."""
+    for weight in model.parameters():
+        if weight.dim() == 2 and not weight.any():
+            weight.detach().copy_((torch.arange(weight.numel()) % 7 - 3).view(weight.shape) / 128)
+
+
 def make_repeatable(model: nn.Module) -> nn.Module:
     """Turns off dropout, and starts residual branches small.
 
@@ -74,6 +81,7 @@ def first_loss(
     workload.start_file = start_file
     step = Step(workload, config, device)
     turn_off_dropout(step.model)
+    fill_empty_matrices(step.model)
     with torch.no_grad(), step.autocast():
         if nudge:
             with torch.random.fork_rng([]):

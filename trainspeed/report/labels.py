@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from trainspeed import frameworks
-from trainspeed.record import OWN_METHOD, Row, minor_version
+from trainspeed.record import AB_METHOD, OWN_METHOD, Row, minor_version
 from trainspeed.report import words
 
 METHODS = {
     OWN_METHOD: "steady state",
-    "ab-interleaved": "A/B",
+    AB_METHOD: "A/B",
     "speed-stats": "Speed stats mean",
     "scaling-table": "scaling table",
     "timm-benchmark": "timm's benchmark",

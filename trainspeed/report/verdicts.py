@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from urllib.parse import quote
 from xml.etree import ElementTree
 
 from trainspeed.config import SWITCHES
@@ -20,13 +21,19 @@ def name(result: Comparison) -> str:
     return shared + (f": {own[1] or 'plain'} against {own[0] or 'plain'}" if any(own) else "")
 
 
+def _value(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return (" ".join(value) if isinstance(value, list) else "" if value is None else str(value)) or "none"
+
+
 def differences(result: Comparison) -> list[str]:
     """What differs between two stored runs, as `name: baseline's, candidate's`."""
     rows = [result.baseline.row(), result.candidate.row()]
-    keys = [comparison_key(row)._asdict() | {"device": row["device"]} for row in rows]
+    keys = [comparison_key(row)._asdict() | {"device": row["device"], "version": labels.software(row)} for row in rows]
     beyond = ("driver", "cuda_version", "cudnn_version", "cpu", "python_version", "flags")
     pairs = [(n, keys[0][n], keys[1][n]) for n in Key._fields] + [(n, rows[0][n], rows[1][n]) for n in beyond]
-    return [f"{what} ({first} against {second})" for what, first, second in pairs if first != second]
+    return [f"{what} ({_value(first)} against {_value(second)})" for what, first, second in pairs if first != second]
 
 
 def _interval(result: Comparison) -> str:
@@ -64,17 +71,22 @@ def markdown(results: Sequence[Comparison]) -> str:
 
 
 def _timing(run: Run) -> str:
+    from trainspeed.results.importers import speed_stats  # The importers are too slow to load for --help.
+
     assert run.step_time_s
     if run.mode == "loader":
         what, settings = f"{run.pipeline} dataloader", [f"num_workers={run.workers}", f"batch_size={run.batch_size}"]
+        settings += [f"input_size={run.input_size}"] if run.input_size else []
     else:
         shape = [run.batch_size, *([3, run.input_size] if run.num_classes else []), run.input_size]
         what, settings = run.model, [f"input_shape={shape}"]
         settings += {"forward": ["backward is disabled"], "infer": ["mode=infer"]}.get(run.mode, [])
         settings += ["ddp", f"world size={run.world_size}"] if run.world_size > 1 else []
         settings += [f"precision={run.precision}", f"classes={run.num_classes or 0}"]
-        settings += [part for part in SWITCHES if getattr(run, part)]
-        settings += [f"accumulation={run.accumulation}"] if run.accumulation else []
+        settings += [part for part in (*SWITCHES, "sync_bn") if getattr(run, part)]
+    # The rest of the comparison key, without which an import would pool unlike runs.
+    rest = run.row() | {"threads": run.threads if run.device_type == "cpu" else None}
+    settings += [f"{name}={quote(str(rest[name]), safe='=')}" for name in speed_stats.NAMED if rest[name]]
     settings += [f"version={run.framework_version}"] if run.framework_version else []
     steps, ms = run.steps or 1, 1000 * run.step_time_s
     framework = labels.FRAMEWORKS.get(run.framework, run.framework)

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainspeed.errors import InputError
 from trainspeed.names import UNKNOWN_DEVICE, device_key
-from trainspeed.record import OWN_METHOD, Row, Run, minor_version
+from trainspeed.record import AB_METHOD, OWN_METHOD, Row, Run, minor_version
 from trainspeed.results import importers, physics, reference
 from trainspeed.results.importers import older_script
 from trainspeed.results.importers.source import NotResults, Unfinished
@@ -24,7 +24,7 @@ FIGURE = (
 )
 # These must match too, unless one side lacks them: a table row has no date, but its log has.
 IF_KNOWN = ("created_at", "torchvision_version", "framework_version")
-KNOWN_COLUMNS = ("id", "device", *FIGURE, *IF_KNOWN)
+KNOWN_COLUMNS = ("id", "device", "steps", *FIGURE, *IF_KNOWN)
 
 
 @dataclass
@@ -45,17 +45,26 @@ def _marks(row: Row) -> tuple[Any, ...]:
     return tuple(minor_version(row[name]) if name == "torchvision_version" else row[name] for name in IF_KNOWN)
 
 
+def _as_commented(row: Row) -> tuple[Any, ...]:
+    """What `ab --format comment` prints of a run, which must not come back as a second one."""
+    total_ms = 1000 * (row["step_time_s"] or 0) * (row["steps"] or 1)
+    return row["model"], row["framework"], row["steps"], f"{total_ms:.3f}"
+
+
 class Ledger:
     """What a store already holds."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
         self.ids: set[str] = set()
         self._figures: dict[tuple[Any, ...], dict[tuple[Any, ...], int]] = {}
+        self._compared: set[tuple[Any, ...]] = set()
         for row in rows:
             self._note(row)
 
     def _note(self, row: Row) -> None:
         self.ids.add(row["id"])
+        if row["method"] == AB_METHOD:
+            self._compared.add(_as_commented(row))
         if row["method"] == OWN_METHOD:
             if row["precision"] != "stock" or not row["step_time_s"]:
                 return
@@ -67,6 +76,8 @@ class Ledger:
 
     def _match(self, row: Row, used: dict[Any, int]) -> bool:
         """Whether a stored figure is this one. Each stored figure answers for one row of a file."""
+        if row["method"] == "speed-stats" and _as_commented(row) in self._compared:
+            return True
         figure, marks = _figure(row), _marks(row)
         alike = self._figures.get(figure, {})
         for other in sorted(alike, key=lambda other: other != marks):
@@ -96,7 +107,7 @@ class Ledger:
             elif self._match(run.row(), used):
                 continue
             else:
-                device_type = "cuda" if reference.peaks(run.device) else None
+                device_type = run.device_type or ("cuda" if reference.peaks(run.device) else None)
                 run = first = physics.checked(replace(run, device_type=device_type, **marks)).sealed()
                 while run.id in self.ids:
                     repeats[first.id] = repeats.get(first.id, 1) + 1

@@ -58,6 +58,8 @@ def _bar(pool: Pool, label: str, base: Pool | None) -> Bar:
     text = f"{pool.throughput / unit:.2f} x" if base else words.number(pool.throughput)
     if base and base.key.batch_size != pool.key.batch_size:
         text += f" (against batch {base.key.batch_size})"
+    if base and base.key.framework != pool.key.framework:
+        text += f" (against {labels.software(base.row)})"
     text += f"  ({len(pool.rows)} runs)" * (len(pool.rows) > 1) + "  yours" * bool(pool.latest_local)
     return Bar(label, pool.row["device"], pool.throughput / unit, pool.spread[0] / unit, pool.spread[1] / unit, text)
 
@@ -77,6 +79,9 @@ def chart(pools: Sequence[Pool], filtered: bool, baseline: str | None = None) ->
         one_model = len({pool.key.workload for pool in members}) == 1
         title, names = labels.split([pool.row for pool in members], always=["device"] if one_model else [])
         bases = [p for p in pools if p.key.device == base_key and p.key.case() == members[0].key.case()]
+        # One framework's, so that the bars of a panel can be compared with each other.
+        framework = min((p.key.framework for p in bases), key=lambda name: (name != "torch", name), default=None)
+        bases = [p for p in bases if p.key.framework == framework]
         drawn = [
             _bar(p, name, nearest(bases, p.key) if bases else None) for p, name in zip(members, names, strict=True)
         ]

@@ -21,8 +21,10 @@ def _bar(label: str, pairs: list[Pair]) -> bars.Bar:
     low, high, text = min(ratios), max(ratios), f"{value:.2f}"
     if len(pairs) > 1:
         text += f"  ({len(pairs)} pairs)"
-    elif candidate["ratio_high"]:
-        low, high, text = candidate["ratio_low"] or 0, candidate["ratio_high"], f"{text}  {candidate['verdict'] or ''}"
+    elif candidate["verdict"]:
+        text += f"  {candidate['verdict']}"
+    if len(pairs) == 1 and candidate["ratio_high"]:
+        low, high = candidate["ratio_low"] or 0, candidate["ratio_high"]
     return bars.Bar(label, candidate["device"], value, low, high, text)
 
 
@@ -46,7 +48,9 @@ def chart(rows: Sequence[Row]) -> Chart:
         room -= len(chosen)
         if chosen:
             chosen.sort(key=lambda c: [c[0][1][n] or 0 for n in ("world_size", "input_size", "batch_size", "workers")])
-            shared, names = labels.split([c[0][1] for c in chosen], never=["device", "software", "method"])
+            baseline, candidate = chosen[0][0]
+            in_title = [name for name, facet in labels.FACETS.items() if facet(baseline) != facet(candidate)]
+            shared, names = labels.split([c[0][1] for c in chosen], never=["device", "software", "method", *in_title])
             panel = [_bar(name or shared, pairs) for name, pairs in zip(names, chosen, strict=True)]
             drawn.append(bars.Panel(f"{title}: {shared}" if shared and any(names) else title, panel))
             cells += [[drawn[-1].title]]

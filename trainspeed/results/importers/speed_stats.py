@@ -7,10 +7,11 @@ import re
 import unicodedata
 from dataclasses import replace
 from typing import Any
+from urllib.parse import unquote
 
 from trainspeed import summary
 from trainspeed.config import PRECISIONS, SWITCHES
-from trainspeed.record import Run
+from trainspeed.record import COLUMNS, Run
 from trainspeed.registry import canonical_model
 from trainspeed.results.importers.source import MAX_ROWS, Source
 from trainspeed.results.importers.tables import framework_name
@@ -24,6 +25,17 @@ _LOOKS_LIKE_TIMING = re.compile(r"\w \S+( dataloader)? time: ?\S+ ?\(=|^\W*(OneF
 _SECONDS = {"ms": 1e-3, "s": 1.0}
 _SETTING = re.compile(r"(?:\[[^\]]*\]|[^,])+")
 LONGEST_LINE = 2000
+# Columns that our own comments give as name=value, percent-encoded, with the form of each value.
+NAMED = {
+    "optimizer": r"\w{1,40}",
+    "clip": r"\d{1,7}(?:\.\d{1,20})?(?:e-\d\d)?",
+    "accumulation": r"[1-9]\d{0,6}",
+    "strategy": "ddp|fsdp",
+    "compression": "fp16|bf16",
+    "threads": r"[1-9]\d{0,3}",
+    "model_hash": "[0-9a-f]{16}",
+    "variant": r"[\w%=.~-]+",
+}
 
 
 def _settings(source: Source, line: int, text: str) -> dict[str, Any]:
@@ -38,14 +50,18 @@ def _settings(source: Source, line: int, text: str) -> dict[str, Any]:
         elif shape := re.fullmatch(r"input_shape=\[([1-9]\d{0,6}), ?([1-9]\d{0,4})\]", setting):
             found |= {"batch_size": int(shape[1]), "input_size": int(shape[2])}
         # The rest but for "ddp" is what our own comments add.
-        elif number := re.fullmatch(r"(batch_size|accumulation)=([1-9]\d{0,6})|classes=(\d{1,7})", setting):
+        elif number := re.fullmatch(r"(batch_size|input_size)=([1-9]\d{0,6})|classes=(\d{1,7})", setting):
             found[number[1] or "num_classes"] = int(number[2] or number[3]) or None
         elif word := re.fullmatch(rf"(precision)=({'|'.join(PRECISIONS)})|(mode)=(infer)", setting):
             found = (
                 dict.fromkeys(SWITCHES, False) | found | {word[1] or word[3]: word[2] or word[4], "warmup_steps": None}
             )
-        elif setting in SWITCHES:
+        elif setting in (*SWITCHES, "sync_bn"):
             found[setting] = True
+        elif (name := setting.partition("=")[0]) in NAMED and (
+            value := re.fullmatch(f"{name}=({NAMED[name]})", setting)
+        ):
+            found[name] = COLUMNS[name](unquote(value[1]))
         elif version := re.fullmatch(r"version=(\S{1,40})", setting):
             found["framework_version"] = version[1]
         elif setting != "ddp":
@@ -68,6 +84,10 @@ def _run(source: Source, line: int, timing: re.Match[str], device: str | None) -
         fields = {"model": canonical_model(name), "num_classes": 1000, "precision": "fp32", "warmup_steps": 5} | fields
     else:
         raise source.error(line, "the timing has no input_shape")
+    if "optimizer" in fields:
+        fields["clipped"] = "clip" in fields
+    if "threads" in fields:
+        fields["device_type"] = "cpu"
     run = Run(
         framework=framework_name(timing["framework"]),
         device=source.device(line, device),
