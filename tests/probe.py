@@ -45,7 +45,7 @@ def state(model, config, start_file, steps, out):
     if config["framework"] == "jax":
         tensors = {name: (step.state["weights"] | step.state["buffers"])[name] for name in tensors}
     values = [step.fetch(t) for name, t in tensors.items() if not name.endswith("num_batches_tracked")]
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK") != "1":
         np.savez(out, *values)
     return float(np.abs(step.fetch(result)).mean())
 

@@ -22,6 +22,7 @@ from trainspeed.registry import ModelRef
 
 # The wheel needs these even on the CPU, and does not look in the packages that hold them.
 LIBRARIES = ("cublas/lib/libcublasLt.so.11", "cublas/lib/libcublas.so.11", "cudnn/lib/libcudnn.so.8")
+MEETING = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK", "LOCAL_RANK")
 
 
 def preload() -> None:
@@ -30,7 +31,13 @@ def preload() -> None:
             ctypes.CDLL(str(path))
 
 
-def _load_oneflow() -> Any:
+def _load_oneflow(seat: dict[str, int] | None = None) -> Any:
+    # A cluster may have set these for another job, which a lone worker must not try to join.
+    for name in MEETING:
+        os.environ.pop(name, None)
+    if seat:
+        values = ("127.0.0.1", seat["port"], seat["local_size"], seat["rank"], seat["local_rank"])
+        os.environ.update(zip(MEETING, map(str, values), strict=True))
     preload()
     try:
         return importlib.import_module("oneflow")
@@ -59,12 +66,8 @@ class Backend(guest.Backend, LoaderRequests):
         self.card, reason = _choose(device, seat)
         self.is_rank = bool(seat)
         ranks = seat["local_size"] if seat else 1
-        if seat:
-            places = {"RANK": seat["rank"], "LOCAL_RANK": seat["local_rank"], "MASTER_PORT": seat["port"]}
-            os.environ.update({name: str(value) for name, value in places.items()})
-            os.environ.update(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1")
         threads = min(threads or guest.default_threads(ranks), os.cpu_count() or 1)  # OneFlow would take no more.
-        self.flow = flow = _load_oneflow()
+        self.flow = flow = _load_oneflow(seat)
         flow.set_num_threads(threads)
         if self.card is not None and not flow.cuda.is_available():
             self.card, reason = cuda_driver.fall_back(device, "this build of OneFlow has no CUDA support")

@@ -34,7 +34,7 @@ NAMED = {
     "compression": "fp16|bf16",
     "threads": r"[1-9]\d{0,3}",
     "model_hash": "[0-9a-f]{16}",
-    "variant": r"[\w%=.~-]+",
+    "variant": r"(?:[\w=.~-]|%[2-9A-F][0-9A-F])+",
 }
 
 
