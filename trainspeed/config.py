@@ -14,6 +14,7 @@ FRAMEWORK_NAMES = ("torch", "oneflow", "jax")
 OPTIMIZERS = ("sgd", "adam", "adamw")
 DEFAULT_LR = {"sgd": 0.01, "adam": 1e-3, "adamw": 1e-3}
 SGD_OPTIONS: dict[str, Any] = {"momentum": 0.9, "weight_decay": 5e-4}
+ADAMW_DECAY = 0.01  # PyTorch's default
 # The on/off parts of the tuned path. None in a Config means "on under --fast, else off".
 SWITCHES = ("channels_last", "cudnn_benchmark", "fused_optimizer", "rewrite", "compile", "cuda_graph")
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from trainspeed.errors import InputError
 
+# A fixed batch is soon memorised, and its gradients vanish: evidence of training must come from the first steps.
+FIRST_STEPS = 5
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc|allocate failed"
     r"|_ALLOC_FAILED|ALLOCATION_FAILED|RESOURCE_EXHAUSTED|OUT_OF_(DEVICE|HOST)_MEMORY|Invalid buffer size",

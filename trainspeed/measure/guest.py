@@ -11,11 +11,10 @@ import numpy as np
 
 from trainspeed.config import DEFAULT_LR, Config
 from trainspeed.measure import cuda_driver, host
-from trainspeed.measure.faults import NotTrained
+from trainspeed.measure.faults import FIRST_STEPS, NotTrained
 from trainspeed.measure.timing import time_block
 from trainspeed.registry import ModelRef
 
-FIRST_STEPS = 5
 # A change below this share of a tensor's largest value may be rounding.
 ROUNDING = 1e-5
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from trainspeed.config import DEFAULT_LR, SGD_OPTIONS, Config
+from trainspeed.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS, Config
 
 Tree = dict[str, jax.Array]
-BETAS, EPSILON, ADAMW_DECAY = (0.9, 0.999), 1e-8, 0.01
+BETAS, EPSILON = (0.9, 0.999), 1e-8
 
 
 def initial_state(weights: Tree, config: Config) -> dict[str, Any]:

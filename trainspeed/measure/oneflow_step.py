@@ -9,7 +9,7 @@ import numpy as np
 import oneflow as flow
 from oneflow import nn
 
-from trainspeed.config import DEFAULT_LR, SGD_OPTIONS, Config
+from trainspeed.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS, Config
 from trainspeed.errors import InputError
 from trainspeed.measure import arrays, oneflow_models, timing
 from trainspeed.registry import ModelRef
@@ -20,11 +20,11 @@ def _optimizer(model: Any, config: Config) -> Any:
     group: dict[str, Any] = {"params": list(model.parameters())}
     if config.clip:
         group |= {"clip_grad_max_norm": float(config.clip), "clip_grad_norm_type": 2.0}
-    # OneFlow's AdamW has no decay unless it is asked for; this is PyTorch's default.
+    # OneFlow's AdamW has no decay unless it is asked for.
     kind, options = {
         "sgd": (flow.optim.SGD, SGD_OPTIONS),
         "adam": (flow.optim.Adam, {}),
-        "adamw": (flow.optim.AdamW, {"weight_decay": 0.01}),
+        "adamw": (flow.optim.AdamW, {"weight_decay": ADAMW_DECAY}),
     }[name]
     return kind([group], lr=float(config.lr or DEFAULT_LR[name]), **options)
 

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainspeed.measure.faults import NotTrained
+from trainspeed.measure.faults import FIRST_STEPS, NotTrained
 from trainspeed.measure.workload import tensors
 
-# A fixed batch is soon memorised, and its gradients vanish: the evidence must come from the first steps.
-FIRST_STEPS = 5
 WATCHED_PER_TENSOR = 4096
 
 

@@ -24,7 +24,9 @@ def name(result: Comparison) -> str:
 def _value(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
-    return (" ".join(value) if isinstance(value, list) else "" if value is None else str(value)) or "none"
+    if isinstance(value, list):
+        value = " ".join(value)
+    return "none" if value in (None, "") else str(value)
 
 
 def differences(result: Comparison) -> list[str]:

@@ -23,12 +23,11 @@ class Neighbours:
 
 
 def nearest(pools: Sequence[Pool], key: Key) -> Pool:
-    """The pool whose framework, then batch size, then method, then version is closest to the key's."""
+    """The pool whose batch size, then method, then version is closest to the key's."""
 
-    def distance(other: Pool) -> tuple[bool, float, bool, bool, int]:
+    def distance(other: Pool) -> tuple[float, bool, bool, int]:
         batches = abs(math.log((other.key.batch_size or 1) / (key.batch_size or 1)))
-        foreign = other.key.framework != key.framework
-        return foreign, batches, other.key.method != key.method, other.key.version != key.version, -len(other.rows)
+        return batches, other.key.method != key.method, other.key.version != key.version, -len(other.rows)
 
     return min(pools, key=distance)
 
