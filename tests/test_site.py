@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from helpers import make_run
+from helpers import ROOT, make_run
 
 from trainspeed.results.store import Store
 
@@ -33,6 +33,21 @@ def page(browser, cli, shipped, tmp_path):
     yield page
     page.context.close()
     assert trouble == []
+
+
+@pytest.fixture
+def released_page(browser, cli, tmp_path):
+    """Opens a link to the leaderboard of the runs that a release stored."""
+    shutil.copy(ROOT / "tests/data/release-1/results.db", tmp_path)
+    assert cli("plot", "--db", "results.db", "--html", "site").status == 0
+    with browser.new_context(offline=True) as context:
+
+        def visit(fragment):
+            page = context.new_page()
+            page.goto(f"{(tmp_path / 'site' / 'index.html').as_uri()}#{fragment}")
+            return page
+
+        yield visit
 
 
 def column(page, title):
@@ -94,3 +109,22 @@ def test_someone_elses_page_is_not_overwritten(cli, shipped, tmp_path):
     (tmp_path / "index.html").write_text("mine")
     assert cli("plot", "--db", shipped, "--html", ".").status == 2
     assert (tmp_path / "index.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("link", "speeds"),
+    [
+        ("model=ResNet50&size=224&batch=64&mode=train&source=imported&sort=speed", ["200", "1,973", "2,393", "6,160"]),
+        ("recipe=bf16%2C+--fast", ["6,160"]),
+        ("device=Tesla+T4&sort=speed&descending=1", ["1,501", "1,404", "100"]),
+        ("q=resnet18&unranked=1", ["9,217"]),
+    ],
+)
+def test_released_links_show_the_same_results(released_page, link, speeds):
+    expect(column(released_page(link), "Samples/s")).to_have_text(speeds)
+
+
+def test_released_links_pick_cards_and_open_a_run(released_page):
+    page = released_page("card=NVIDIA+H200&card=NVIDIA+GeForce+GTX+1080+Ti")
+    expect(page.get_by_role("checkbox", name="NVIDIA H200")).to_be_checked()
+    expect(released_page("run=r3ba1c1613d0d48c").locator("#run-title")).to_have_text("ResNet50 on NVIDIA H200")
