@@ -14,18 +14,18 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from trainspeed.config import Config
-from trainspeed.measure import arrays, worker
 from trainspeed.registry import ModelRef
+from trainspeed.worker import main, start_arrays
 
 
 def build(model, config, start_file=None):
     case = Config(**config)
-    backend = worker.load_backend(case.framework).Backend()
+    backend = main.load_backend(case.framework).Backend()
     if case.procs:  # Every rank gets rank 0's batch, so their average is one process's gradient.
         rank = int(os.environ["RANK"])
         backend.open(case.device, seat={"rank": rank, "local_rank": rank, "local_size": case.procs, "port": 29500})
-        exchange = arrays.exchange
-        arrays.exchange = lambda file, state, batch, _: exchange(file, state, batch, 0)
+        exchange = start_arrays.exchange
+        start_arrays.exchange = lambda file, state, batch, _: exchange(file, state, batch, 0)
     else:
         backend.open(case.device)
     return backend.build(ModelRef(**model), case, start_file)
@@ -35,7 +35,7 @@ def state(model, config, start_file, steps, out):
     """Saves the weights and running statistics after so many steps without dropout."""
     step = build(model, config, start_file)
     if config["framework"] == "jax":
-        from trainspeed.measure.trajectory import turn_off_dropout
+        from trainspeed.worker.torch.trajectory import turn_off_dropout
 
         turn_off_dropout(step.model)
     for _ in range(steps):

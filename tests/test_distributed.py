@@ -92,7 +92,7 @@ def test_a_graph_is_left_out_of_a_job():
 
 
 def test_more_ranks_than_gpus_is_refused(monkeypatch):
-    from trainspeed.measure import devices
+    from trainspeed.worker.torch import devices
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(InputError, match="3 ranks need 3 GPUs, and there are 2"):

@@ -14,9 +14,9 @@ from helpers import ROOT
 
 from trainspeed import load_runs, registry
 from trainspeed.config import Config
-from trainspeed.measure.step import Step
-from trainspeed.measure.trajectory import make_repeatable
-from trainspeed.measure.workload import Workload, tensors
+from trainspeed.worker.torch.model_file import Workload, tensors
+from trainspeed.worker.torch.step import Step
+from trainspeed.worker.torch.trajectory import make_repeatable
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(900)]
 PYTHON = {name: str(ROOT / f".venv-{name}" / "bin" / "python") for name in ("oneflow", "jax")}

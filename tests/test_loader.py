@@ -7,7 +7,7 @@ from PIL import Image
 import trainspeed
 from trainspeed import InputError
 from trainspeed.jobs import feeding
-from trainspeed.measure import loading, photos
+from trainspeed.worker.loader import loading, photos
 
 SHORT = ["-b", 2, "-s", 16, "--steps", 12, "--warmup", 2, "--json"]
 
@@ -50,7 +50,7 @@ def test_prefetched_batches_do_not_count(monkeypatch):
             yield
 
     monkeypatch.setattr(loading.time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr("trainspeed.measure.torch_pipelines.DataLoader", lambda *_, **__: batches())
+    monkeypatch.setattr("trainspeed.worker.loader.torch_pipelines.DataLoader", lambda *_, **__: batches())
     loader = loading.Loading([], "basic", 8, 1, 4)
     for pause in (100, 0, 0.04, 100):
         now[0] += pause

@@ -12,9 +12,9 @@ from trainspeed import frameworks, registry
 from trainspeed.config import FRAMEWORK_NAMES, SWITCHES, Config
 from trainspeed.errors import InputError
 from trainspeed.jobs import ranks, recipe
-from trainspeed.measure import arrays, cuda_driver, guest
-from trainspeed.measure.faults import NotTrained
 from trainspeed.results.store import Store
+from trainspeed.worker import cuda_driver, numpy_backend, start_arrays
+from trainspeed.worker.faults import NotTrained
 
 CARD = {"device": "H100", "device_type": "cuda", "half": "bf16", "tf32": True}
 
@@ -94,17 +94,21 @@ def test_weight_decay_alone_is_no_proof_of_training():
         after = before
         for _ in range(20):
             after = after - np.float32(0.003) * after
-        assert not guest.moved_beyond_decay(*guest.spaced([before, after]))
-        assert guest.moved_beyond_decay(*guest.spaced([before, after + 1e-3 * rng.normal(size=before.size)]))
+        assert not numpy_backend.moved_beyond_decay(*numpy_backend.spaced([before, after]))
+        assert numpy_backend.moved_beyond_decay(
+            *numpy_backend.spaced([before, after + 1e-3 * rng.normal(size=before.size)])
+        )
 
 
 def test_a_start_is_shared_by_order_and_only_between_equal_shapes(tmp_path):
     file, batch = str(tmp_path / "start.npz"), [torch.arange(3)]
-    assert arrays.exchange(file, {"a": torch.ones(2), "a.num_batches_tracked": torch.tensor(1)}, batch, 0) == []
+    assert start_arrays.exchange(file, {"a": torch.ones(2), "a.num_batches_tracked": torch.tensor(1)}, batch, 0) == []
     for rank, values in enumerate([[[1, 1], [0, 1, 2]], [[1, 1]]]):
-        assert [shared.tolist() for _, shared in arrays.exchange(file, {"b": torch.zeros(2)}, batch, rank)] == values
+        assert [
+            shared.tolist() for _, shared in start_arrays.exchange(file, {"b": torch.zeros(2)}, batch, rank)
+        ] == values
     with pytest.raises(NotTrained, match="other shapes"):
-        arrays.exchange(file, {"b": torch.zeros(3)}, batch, 0)
+        start_arrays.exchange(file, {"b": torch.zeros(3)}, batch, 0)
 
 
 def test_which_card_a_rank_takes(monkeypatch):

@@ -12,7 +12,7 @@ from helpers import ROOT, python
 from trainspeed.cli.main import COMMANDS, build_parser
 
 # Each layer may import only those before it. The package's other top-level modules come first of all.
-LAYERS = ["zoo", "measure", "results", "jobs", "report", "cli"]
+LAYERS = ["zoo", "accelerate", "measure", "worker", "results", "jobs", "report", "cli"]
 FRAMEWORKS = {"torch", "torchvision", "timm", "thop", "triton", "jax", "torchax", "oneflow", "flowvision"}
 
 
@@ -31,8 +31,8 @@ def test_imports_go_one_way():
     for path in (ROOT / "trainspeed").rglob("*.py"):
         layer = path.relative_to(ROOT / "trainspeed").parts[0]
         for top, *rest in imports(path):
-            assert top not in FRAMEWORKS or layer in ("zoo", "measure"), path
-            if layer in ("zoo", "measure"):
+            assert top not in FRAMEWORKS or layer in ("zoo", "accelerate", "worker"), path
+            if layer in ("zoo", "accelerate", "worker"):
                 assert top in {*FRAMEWORKS, *sys.stdlib_module_names, "trainspeed", "numpy", "PIL"}, (path, top)
             if top == "trainspeed" and rest and layer not in ("__init__.py", "__main__.py"):
                 assert rank(rest[0]) <= rank(layer), (path, rest)

@@ -8,7 +8,7 @@ import torch
 from helpers import python
 from torch import nn
 
-from trainspeed.measure.rewrites import candidates, rewrite
+from trainspeed.accelerate.rewrites import candidates, rewrite
 
 
 def assert_same(layer, sample, call=lambda layer, x: layer(x)):
@@ -47,7 +47,7 @@ def test_other_layers_are_left_alone():
 
 POOL_CHECK = """
 import torch
-from trainspeed.measure.pool_kernels import pool
+from trainspeed.accelerate.pool_kernels import pool
 torch.manual_seed(0)
 for shape in [(1, 2, 2, 1), (3, 8, 12, 5), (2, 6, 4, 80)]:
     for dtype in sys.argv[2:]:

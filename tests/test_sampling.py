@@ -8,8 +8,8 @@ import pytest
 from trainspeed import stats, summary
 from trainspeed.config import Config
 from trainspeed.jobs.sampling import Sampler, stop_reason
-from trainspeed.measure import timing
 from trainspeed.record import Run, Sample
+from trainspeed.worker import timing
 
 
 class FakeClock:

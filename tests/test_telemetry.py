@@ -58,7 +58,7 @@ def test_only_known_variables_are_recorded():
 def test_memory_beyond_the_cards_is_a_spill(monkeypatch, reserved, spilled):
     import torch
 
-    from trainspeed.measure import devices
+    from trainspeed.worker.torch import devices
 
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: reserved)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=8))

@@ -9,9 +9,9 @@ from typing import Any
 from trainspeed.cli import options
 from trainspeed.config import PARALLEL_ONLY, Config
 from trainspeed.errors import InputError
-from trainspeed.measure.host import usable_cores
 from trainspeed.record import Row
 from trainspeed.report import words
+from trainspeed.worker.host import usable_cores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

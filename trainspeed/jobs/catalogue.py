@@ -12,7 +12,7 @@ from trainspeed import registry
 from trainspeed.config import Config
 from trainspeed.errors import TrainspeedError
 from trainspeed.jobs.workers import Launcher, Worker
-from trainspeed.measure.host import usable_cores
+from trainspeed.worker.host import usable_cores
 
 MOST_WORKERS = 4
 

@@ -20,10 +20,10 @@ from typing import IO, Any
 from trainspeed import paths
 from trainspeed.errors import InputError, TrainspeedError
 from trainspeed.frameworks import FRAMEWORKS
-from trainspeed.measure.faults import without_colours
-from trainspeed.measure.worker import read_messages, write_message
+from trainspeed.worker.faults import without_colours
+from trainspeed.worker.main import read_messages, write_message
 
-BOOT = str(paths.PACKAGE / "measure" / "boot.py")
+BOOT = str(paths.PACKAGE / "worker" / "boot.py")
 # macOS has fork, but its GPU and system frameworks do not survive one.
 CAN_FORK = sys.platform == "linux"
 TICK_S = 0.25
@@ -265,9 +265,7 @@ class Launcher:
                 with contextlib.suppress(OSError):  # A dead server shows as a crashed worker.
                     socket.send_fds(control, [b"fork"], [their_requests, their_replies, output])
             else:
-                process = self._popen(
-                    "worker", self.framework, stdin=their_requests, stdout=their_replies, stderr=output
-                )
+                process = self._popen("main", self.framework, stdin=their_requests, stdout=their_replies, stderr=output)
         finally:
             os.close(their_requests)
             os.close(their_replies)

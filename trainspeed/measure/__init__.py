@@ -1,1 +1,1 @@
-"""What runs inside a worker process. It needs the standard library and its framework, nothing else."""
+"""Kept for one import that `tune` prints; see `rewrites`."""

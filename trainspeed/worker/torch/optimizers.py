@@ -9,8 +9,8 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from trainspeed.config import DEFAULT_LR, SGD_OPTIONS, Config
-from trainspeed.measure.faults import NotTrained, PartFailed
-from trainspeed.measure.workload import Workload
+from trainspeed.worker.faults import NotTrained, PartFailed
+from trainspeed.worker.torch.model_file import Workload
 
 
 def make_optimizer(workload: Workload, model: nn.Module, config: Config) -> Optimizer:

@@ -13,12 +13,13 @@ import torch
 
 from trainspeed.config import Config
 from trainspeed.errors import InputError
-from trainspeed.measure import counting, devices, faults, host, parallel, profiling, trajectory
-from trainspeed.measure.faults import NotTrained, PartFailed
-from trainspeed.measure.loader_requests import LoaderRequests
-from trainspeed.measure.trainer import Trainer, broken_part
-from trainspeed.measure.workload import Workload
 from trainspeed.registry import ModelRef
+from trainspeed.worker import faults, host
+from trainspeed.worker.faults import NotTrained, PartFailed
+from trainspeed.worker.loader.requests import LoaderRequests
+from trainspeed.worker.torch import counting, devices, parallel, profiling, trajectory
+from trainspeed.worker.torch.model_file import Workload
+from trainspeed.worker.torch.trainer import Trainer, broken_part
 
 
 def preload() -> None:

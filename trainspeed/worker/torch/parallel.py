@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainspeed.config import Config
 from trainspeed.errors import InputError
-from trainspeed.measure import timing
+from trainspeed.worker import timing
 
 # A block with at least so many parameters is sharded, and gathered, on its own.
 SHARD_PARAMETERS = 1_000_000

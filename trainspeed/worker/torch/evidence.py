@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainspeed.measure.faults import FIRST_STEPS, NotTrained
-from trainspeed.measure.workload import tensors
+from trainspeed.worker.faults import FIRST_STEPS, NotTrained
+from trainspeed.worker.torch.model_file import tensors
 
 WATCHED_PER_TENSOR = 4096
 

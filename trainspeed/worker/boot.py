@@ -24,7 +24,7 @@ def load_package() -> None:
 def main() -> None:
     role, *arguments = sys.argv[1:]
     del sys.argv[1:]  # A model file that parses its arguments must not see ours.
-    importlib.import_module(f"trainspeed.measure.{role}").main(*arguments)
+    importlib.import_module(f"trainspeed.worker.{role}").main(*arguments)
 
 
 load_package()  # also in the data loader's processes, which import this file where they are spawned

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from trainspeed.accelerate import rewrites
 from trainspeed.config import Config
-from trainspeed.measure import parallel, rewrites
-from trainspeed.measure.faults import NotTrained
-from trainspeed.measure.optimizers import make_optimizer
-from trainspeed.measure.workload import Workload, call, tensors
+from trainspeed.worker.faults import NotTrained
+from trainspeed.worker.torch import parallel
+from trainspeed.worker.torch.model_file import Workload, call, tensors
+from trainspeed.worker.torch.optimizers import make_optimizer
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 NEVER = 2**31 - 1
@@ -36,9 +37,9 @@ def set_backend_flags(config: Config) -> None:
 def share_start(model: nn.Module, batch: list[Tensor], file: str) -> None:
     """The first process writes its weights and batch, and later ones read them: seeds differ between versions."""
     if file.endswith(".npz"):
-        from trainspeed.measure import arrays  # It needs numpy.
+        from trainspeed.worker import start_arrays  # It needs numpy.
 
-        for own, array in arrays.exchange(file, model.state_dict(), batch, parallel.rank()):
+        for own, array in start_arrays.exchange(file, model.state_dict(), batch, parallel.rank()):
             own.copy_(torch.from_numpy(array))
     elif not os.path.exists(file):
         torch.save([dict(model.state_dict()), batch], file)

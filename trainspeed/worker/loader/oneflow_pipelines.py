@@ -9,7 +9,7 @@ from flowvision.data.auto_augment import AugmentOp
 from oneflow.utils.data import DataLoader
 from PIL import Image
 
-from trainspeed.measure.loading import MEAN, STD
+from trainspeed.worker.loader.loading import MEAN, STD
 
 __all__ = ["DataLoader", "build"]
 

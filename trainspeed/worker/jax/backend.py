@@ -9,13 +9,14 @@ from typing import Any
 from trainspeed.config import Config
 from trainspeed.errors import InputError
 from trainspeed.frameworks import FRAMEWORKS
-from trainspeed.measure import cuda_driver, faults, guest, host, torch_backend
 from trainspeed.registry import ModelRef
+from trainspeed.worker import cuda_driver, faults, host, numpy_backend
+from trainspeed.worker.torch import backend
 
 
 def preload() -> None:
     """JAX itself is imported after the fork: it reads its settings on import, and then starts threads."""
-    torch_backend.preload()
+    backend.preload()
 
 
 def _load_jax(card: int | None, threads: int) -> Any:
@@ -37,9 +38,9 @@ def _load_jax(card: int | None, threads: int) -> Any:
     return jax
 
 
-class Backend(guest.Backend):
+class Backend(numpy_backend.Backend):
     def open(self, device: str, threads: int | None = None) -> dict[str, Any]:
-        threads = threads or guest.default_threads()
+        threads = threads or numpy_backend.default_threads()
         self.card, reason = cuda_driver.choose(device)
         jax = _load_jax(self.card, threads)
         if self.card is not None and jax.default_backend() != "gpu":
@@ -51,13 +52,13 @@ class Backend(guest.Backend):
         return self.machine(threads, reason) | versions | {"framework_version": jax.__version__}
 
     def inspect(self, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-        return torch_backend.Backend().inspect(model, config | {"device": "cpu"})
+        return backend.Backend().inspect(model, config | {"device": "cpu"})
 
     def prepare(self, model: dict[str, Any], config: dict[str, Any], start_file: str | None = None) -> dict[str, Any]:
         tf32 = {"tf32_convolution": config["precision"] != "fp32", "tf32_matmul": config["precision"] == "tf32"}
         return super().prepare(model, config, start_file) | {"settings": {} if self.card is None else tf32}
 
-    def build(self, model: ModelRef, config: Config, start_file: str | None) -> guest.Step:
-        from trainspeed.measure.jax_step import Step
+    def build(self, model: ModelRef, config: Config, start_file: str | None) -> numpy_backend.Step:
+        from trainspeed.worker.jax.step import Step
 
         return Step(model, config, start_file)

@@ -15,10 +15,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from trainspeed.accelerate import rewrites
 from trainspeed.config import Config
 from trainspeed.errors import InputError
-from trainspeed.measure import faults, rewrites
-from trainspeed.measure.workload import Workload, call
+from trainspeed.worker import faults
+from trainspeed.worker.torch.model_file import Workload, call
 
 META = torch.device("meta")
 

@@ -10,7 +10,7 @@ class LoaderRequests:
     framework = "torch"
 
     def open_loader(self, folder: str, generate: bool, **settings: Any) -> dict[str, Any]:
-        from trainspeed.measure import loading, photos  # Other cases do without numpy and PIL.
+        from trainspeed.worker.loader import loading, photos  # Other cases do without numpy and PIL.
 
         images = photos.find(photos.generated(Path(folder)) if generate else Path(folder))
         digest, mean_bytes = photos.fingerprint(images)

@@ -15,7 +15,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
-from trainspeed.measure.trainer import Trainer
+from trainspeed.worker.torch.trainer import Trainer
 
 # The first match names a kernel. Inductor's kernels are named after all that they fuse, so they come first.
 KINDS = {

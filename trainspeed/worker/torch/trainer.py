@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from trainspeed.config import PARALLEL_ONLY, SWITCHES, Config
-from trainspeed.measure import devices, faults, parallel
-from trainspeed.measure.faults import NotTrained, PartFailed
-from trainspeed.measure.proof import Proof, check_finite, spaced_values
-from trainspeed.measure.step import Step
-from trainspeed.measure.timing import time_block
-from trainspeed.measure.workload import Workload
+from trainspeed.worker import faults
+from trainspeed.worker.faults import NotTrained, PartFailed
+from trainspeed.worker.timing import time_block
+from trainspeed.worker.torch import devices, parallel
+from trainspeed.worker.torch.evidence import Proof, check_finite, spaced_values
+from trainspeed.worker.torch.model_file import Workload
+from trainspeed.worker.torch.step import Step
 
 STEPS_BEFORE_CAPTURE = 3
 ALONE_BLOCKS = 5

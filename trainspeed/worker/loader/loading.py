@@ -63,7 +63,7 @@ class Loading:
         with contextlib.suppress(OSError):
             if workers and needed > (free := shutil.disk_usage(SHARED_MEMORY).free):
                 raise _shared_memory_advice(f"{workers} workers need {needed >> 20} MiB, and {free >> 20} MiB is free")
-        own = importlib.import_module(f"trainspeed.measure.{framework}_pipelines")
+        own = importlib.import_module(f"trainspeed.worker.loader.{framework}_pipelines")
         dataset = Photos(images, own.build(pipeline, size))
         parallel = {"num_workers": workers, "prefetch_factor": PREFETCH} if workers else {}
         loader = own.DataLoader(dataset, batch_size, sampler=_endless(len(images)), **parallel)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trainspeed.measure.faults import NotTrained
+from trainspeed.worker.faults import NotTrained
 
 
 def exchange(file: str, state: Mapping[str, Any], batch: Sequence[Any], rank: int) -> list[tuple[Any, np.ndarray]]:

@@ -12,13 +12,13 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from trainspeed.config import Config
-from trainspeed.measure import jax_optimizers
-from trainspeed.measure.jax_layers import Layers
-from trainspeed.measure.jax_optimizers import Tree
-from trainspeed.measure.step import share_start
-from trainspeed.measure.trajectory import fill_empty_matrices, turn_off_dropout
-from trainspeed.measure.workload import Workload, tensors
 from trainspeed.registry import ModelRef
+from trainspeed.worker.jax import optimizers
+from trainspeed.worker.jax.layers import Layers
+from trainspeed.worker.jax.optimizers import Tree
+from trainspeed.worker.torch.model_file import Workload, tensors
+from trainspeed.worker.torch.step import share_start
+from trainspeed.worker.torch.trajectory import fill_empty_matrices, turn_off_dropout
 
 CPU = torch.device("cpu")
 State = dict[str, Any]
@@ -45,7 +45,7 @@ class Step:
             "key": jax.random.key(0),
         }
         if config.mode == "train":
-            self.state["optimizer"] = jax_optimizers.initial_state(self.state["weights"], config)
+            self.state["optimizer"] = optimizers.initial_state(self.state["weights"], config)
         self.function: Callable[..., tuple[State, Any]] = self._train if config.mode == "train" else self._evaluate
         self._program: Any = None
 
@@ -68,7 +68,7 @@ class Step:
         key, next_key = jax.random.split(state["key"])
         differentiated = jax.value_and_grad(self._forward, has_aux=True)
         (loss, buffers), gradients = differentiated(state["weights"], state["buffers"], key, batch)
-        weights, optimizer = jax_optimizers.update(state["weights"], gradients, state["optimizer"], self.config)
+        weights, optimizer = optimizers.update(state["weights"], gradients, state["optimizer"], self.config)
         return {"weights": weights, "buffers": buffers, "key": next_key, "optimizer": optimizer}, loss
 
     def _evaluate(self, state: State, batch: list[jax.Array]) -> tuple[State, Any]:

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainspeed.config import OPTIMIZERS, WHOLE_LIMITS, check_whole
 from trainspeed.errors import InputError
-from trainspeed.measure import faults
 from trainspeed.registry import ModelRef
+from trainspeed.worker import faults
 
 DEFAULT_SIZE = 224
 

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from trainspeed.config import DEFAULT_LR, Config
-from trainspeed.measure import cuda_driver, host
-from trainspeed.measure.faults import FIRST_STEPS, NotTrained
-from trainspeed.measure.timing import time_block
 from trainspeed.registry import ModelRef
+from trainspeed.worker import cuda_driver, host
+from trainspeed.worker.faults import FIRST_STEPS, NotTrained
+from trainspeed.worker.timing import time_block
 
 # A change below this share of a tensor's largest value may be rounding.
 ROUNDING = 1e-5

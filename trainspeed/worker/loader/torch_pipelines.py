@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
-from trainspeed.measure.loading import MEAN, STD
+from trainspeed.worker.loader.loading import MEAN, STD
 
 __all__ = ["DataLoader", "build"]
 

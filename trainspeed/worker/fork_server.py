@@ -17,7 +17,7 @@ import traceback
 import warnings
 from typing import NoReturn
 
-from trainspeed.measure import worker
+from trainspeed.worker.main import load_backend, serve, write_message
 
 PR_SET_PDEATHSIG = 1
 
@@ -33,7 +33,7 @@ def _kill_group(pid: int) -> None:
 
 def _report(replies: int, message: dict[str, int]) -> None:
     with contextlib.suppress(BrokenPipeError):
-        worker.write_message(replies, message)
+        write_message(replies, message)
 
 
 def _become_worker(framework: str, requests: int, replies: int, log: int, inherited: list[int]) -> NoReturn:
@@ -48,7 +48,7 @@ def _become_worker(framework: str, requests: int, replies: int, log: int, inheri
         for descriptor in (log, *inherited):
             os.close(descriptor)
         _report(replies, {"pid": os.getpid()})
-        worker.serve(framework, requests, replies)
+        serve(framework, requests, replies)
     except BaseException:
         traceback.print_exc()
     os._exit(1)
@@ -59,7 +59,7 @@ def main(framework: str, control_descriptor: str) -> None:
     _on_parent_death(signal.SIGTERM)
     gc.disable()  # Collections take a fifth of the import's time and find nothing.
     with contextlib.suppress(Exception):  # The worker meets the same error again, and reports it.
-        worker.load_backend(framework).preload()
+        load_backend(framework).preload()
     gc.freeze()  # Otherwise a worker's first full collection, perhaps in a timed block, copies every page.
     gc.enable()
 

@@ -11,8 +11,9 @@ from oneflow import nn
 
 from trainspeed.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS, Config
 from trainspeed.errors import InputError
-from trainspeed.measure import arrays, oneflow_models, timing
 from trainspeed.registry import ModelRef
+from trainspeed.worker import start_arrays, timing
+from trainspeed.worker.oneflow import models
 
 
 def _optimizer(model: Any, config: Config) -> Any:
@@ -49,13 +50,13 @@ class Step:
         if config.precision == "fp32" and device != "cpu":
             raise InputError("--precision fp32 is not available with OneFlow on a GPU, where it uses TF32; use stock.")
         self.config, rank = config, flow.env.get_rank()
-        self.model = oneflow_models.build(ref, config.num_classes).to(device).train(config.mode != "infer")
+        self.model = models.build(ref, config.num_classes).to(device).train(config.mode != "infer")
         flow.manual_seed(1 + rank)
         self.images = flow.randn(config.batch_size, 3, config.input_size, config.input_size).to(device)
         self.labels = flow.randint(0, config.num_classes, (config.batch_size,)).to(device)
         if start_file:
             with flow.no_grad():
-                for own, shared in arrays.exchange(
+                for own, shared in start_arrays.exchange(
                     start_file, self.model.state_dict(), (self.images, self.labels), rank
                 ):
                     own.copy_(shared)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from trainspeed.config import Config
-from trainspeed.measure.proof import spaced_values
-from trainspeed.measure.step import Step
-from trainspeed.measure.trainer import Trainer
-from trainspeed.measure.workload import Workload, call, tensors
+from trainspeed.worker.torch.evidence import spaced_values
+from trainspeed.worker.torch.model_file import Workload, call, tensors
+from trainspeed.worker.torch.step import Step
+from trainspeed.worker.torch.trainer import Trainer
 
 UPDATES = 6  # three before a graph's capture, and three replays
 VALUES_PER_TENSOR = 256

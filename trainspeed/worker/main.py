@@ -16,9 +16,9 @@ from types import ModuleType
 from typing import Any
 
 from trainspeed.config import FRAMEWORK_NAMES
-from trainspeed.measure import faults
+from trainspeed.worker import faults
 
-BACKENDS = {name: f"trainspeed.measure.{name}_backend" for name in FRAMEWORK_NAMES}
+BACKENDS = {name: f"trainspeed.worker.{name}.backend" for name in FRAMEWORK_NAMES}
 
 
 def load_backend(framework: str) -> ModuleType:

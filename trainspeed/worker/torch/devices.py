@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from trainspeed.errors import InputError
-from trainspeed.measure import faults, host
+from trainspeed.worker import faults, host
 
 
 def _cuda_problem(device: torch.device) -> str | None:

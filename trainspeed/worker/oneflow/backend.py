@@ -16,9 +16,9 @@ from typing import Any
 from trainspeed.config import Config
 from trainspeed.errors import InputError
 from trainspeed.frameworks import FRAMEWORKS
-from trainspeed.measure import cuda_driver, faults, guest, host
-from trainspeed.measure.loader_requests import LoaderRequests
 from trainspeed.registry import ModelRef
+from trainspeed.worker import cuda_driver, faults, host, numpy_backend
+from trainspeed.worker.loader.requests import LoaderRequests
 
 # The wheel needs these even on the CPU, and does not look in the packages that hold them.
 LIBRARIES = ("cublas/lib/libcublasLt.so.11", "cublas/lib/libcublas.so.11", "cudnn/lib/libcudnn.so.8")
@@ -59,14 +59,14 @@ def _choose(device: str, seat: dict[str, int] | None) -> tuple[int | None, str |
     return card, reason
 
 
-class Backend(guest.Backend, LoaderRequests):
+class Backend(numpy_backend.Backend, LoaderRequests):
     framework = "oneflow"
 
     def open(self, device: str, threads: int | None = None, seat: dict[str, int] | None = None) -> dict[str, Any]:
         self.card, reason = _choose(device, seat)
         self.is_rank = bool(seat)
         ranks = seat["local_size"] if seat else 1
-        threads = min(threads or guest.default_threads(ranks), os.cpu_count() or 1)  # OneFlow would take no more.
+        threads = min(threads or numpy_backend.default_threads(ranks), os.cpu_count() or 1)
         self.flow = flow = _load_oneflow(seat)
         flow.set_num_threads(threads)
         if self.card is not None and not flow.cuda.is_available():
@@ -83,17 +83,17 @@ class Backend(guest.Backend, LoaderRequests):
 
     def links(self, steps: int) -> dict[str, Any]:
         """OneFlow's DDP cannot step without sharing its gradients."""
-        from trainspeed.measure.oneflow_step import all_reduce_bandwidth
+        from trainspeed.worker.oneflow.step import all_reduce_bandwidth
 
         return {"bandwidth": all_reduce_bandwidth(self.step.weights(), self.device), "alone_s": None}
 
     def inspect(self, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
         _load_oneflow()
-        from trainspeed.measure.oneflow_models import inspect
+        from trainspeed.worker.oneflow.models import inspect
 
         return inspect(ModelRef(**model), Config(**config))
 
-    def build(self, model: ModelRef, config: Config, start_file: str | None) -> guest.Step:
-        from trainspeed.measure.oneflow_step import Step
+    def build(self, model: ModelRef, config: Config, start_file: str | None) -> numpy_backend.Step:
+        from trainspeed.worker.oneflow.step import Step
 
         return Step(model, config, self.device, start_file)

@@ -1,0 +1,116 @@
+"""Layers that compute the same function from the same parameters, in a form that GPUs run faster.
+
+`rewrite(model)` changes a model in place. Its `state_dict` stays as it was.
+"""
+
+from __future__ import annotations
+
+import math
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.utils import _pair
+
+
+def _space_to_depth(images: Tensor, block: int) -> Tensor:
+    """Each block x block square becomes one pixel, whose channels come last."""
+    count, channels, height, width = images.shape
+    squares = images.reshape(count, channels, height // block, block, width // block, block)
+    return squares.permute(0, 2, 4, 3, 5, 1).flatten(3)
+
+
+class Stem(nn.Conv2d):
+    """A strided convolution of three channels leaves tensor cores nearly idle.
+
+    Folding the stride into the channels gives the same sums as a dense convolution of stride 1.
+    """
+
+    @staticmethod
+    def suits(layer: nn.Module) -> bool:
+        return (
+            type(layer) is nn.Conv2d
+            and layer.in_channels <= 4
+            and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
+            and all(isinstance(p, tuple) and p[0] == p[1] for p in (layer.kernel_size, layer.stride, layer.padding))
+            and layer.kernel_size[0] >= layer.stride[0] > 1
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dim() != 4:
+            return super().forward(input)
+        size, stride, padding = self.kernel_size[0], self.stride[0], int(self.padding[0])
+        taps = math.ceil(size / stride)
+        bottom, right = (
+            ((length + 2 * padding - size) // stride + taps) * stride - length - padding for length in input.shape[2:]
+        )
+        images = _space_to_depth(functional.pad(input, (padding, right, padding, bottom)), stride)
+        weight = _space_to_depth(functional.pad(self.weight, (0, taps * stride - size) * 2), stride)
+        if taps == 1:
+            return functional.linear(images, weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+        images, weight = (functional.pad(t, (0, -t.shape[-1] % 8)) for t in (images, weight))
+        return functional.conv2d(images.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), self.bias)
+
+
+class Pool(nn.MaxPool2d):
+    """The pooling after a ResNet's stem, by the kernels of `pool_kernels`."""
+
+    @staticmethod
+    def suits(layer: nn.Module) -> bool:
+        if type(layer) is not nn.MaxPool2d or layer.ceil_mode or layer.return_indices:
+            return False
+        shape = [_pair(value) for value in (layer.kernel_size, layer.stride, layer.padding, layer.dilation)]
+        return shape == [(3, 3), (2, 2), (1, 1), (1, 1)] and find_spec("triton") is not None
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_even = input.dim() == 4 and input.shape[2] % 2 == input.shape[3] % 2 == 0
+        if not (is_even and input.is_cuda and input.requires_grad) or input.dtype == torch.float64:
+            return super().forward(input)
+        return torch.ops.trainspeed.pool(input.permute(0, 2, 3, 1))[0].permute(0, 3, 1, 2)
+
+
+class SelfAttention(nn.MultiheadAttention):
+    """PyTorch's own layer turns its input sequence-first and back, and copies it several times on the way."""
+
+    @staticmethod
+    def suits(layer: nn.Module) -> bool:
+        return (
+            type(layer) is nn.MultiheadAttention
+            and layer.batch_first
+            and layer.in_proj_weight is not None
+            and layer.bias_k is None
+            and not layer.add_zero_attn
+        )
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Any:  # type: ignore[override]
+        is_plain = options.get("need_weights") is False and all(v is None or v is False for v in options.values())
+        if more or not is_plain or query is not key or key is not value or query.dim() != 3:
+            return super().forward(query, key, value, *more, **options)
+        packed = functional.linear(query, self.in_proj_weight, self.in_proj_bias)
+        queries, keys, values = (t.transpose(1, 2) for t in packed.unflatten(2, (3, self.num_heads, -1)).unbind(2))
+        dropout = self.dropout if self.training else 0.0
+        attended = functional.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
+        return self.out_proj(attended.transpose(1, 2).flatten(2)), None
+
+
+def candidates(model: nn.Module) -> list[tuple[nn.Module, type[nn.Module]]]:
+    return [(layer, kind) for layer in model.modules() for kind in (Stem, Pool, SelfAttention) if kind.suits(layer)]
+
+
+def rewrite(model: nn.Module) -> nn.Module:
+    for layer, kind in candidates(model):
+        if kind is Pool:
+            import_module("trainspeed.accelerate.pool_kernels")  # registers the operator
+        layer.__class__ = kind
+    return model
+
+
+def compiler_options(model: nn.Module) -> dict[str, Any]:
+    """Options for `torch.compile` that suit a rewritten model."""
+    if any(type(layer).__name__ in ("Bottleneck", "BasicBlock") for layer in model.modules()):
+        # Inductor would otherwise sum a residual block's gradients afresh in each kernel that reads them.
+        return {"realize_reads_threshold": 2}
+    return {}

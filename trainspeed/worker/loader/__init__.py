@@ -1,0 +1,1 @@
+"""Timing a data loader, in any framework that has one."""

@@ -1,0 +1,1 @@
+"""The OneFlow worker."""
