@@ -13,10 +13,10 @@ from dataclasses import replace
 from common import verdict
 
 from trainspeed import Config
-from trainspeed.config import SWITCHES
-from trainspeed.jobs.equivalence import Referee, distance
-from trainspeed.jobs.measurement import Case
-from trainspeed.jobs.workers import Launcher
+from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.jobs.model_case import Case
+from trainspeed.jobs.tune.equivalence import Referee, distance
+from trainspeed.spec.config import SWITCHES
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from statistics import median
 from common import rows, verdict
 
 from trainspeed import load_runs, summary
-from trainspeed.gate import Gate
+from trainspeed.jobs.ab.gate import Gate
 
 # The planted model spends a fixed share of each step's time again: on the CPU spinning, on a GPU in a kernel.
 PLANTED = """

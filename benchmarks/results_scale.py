@@ -20,10 +20,12 @@ from statistics import median
 
 from common import BENCHMARK, PLOT, ROOT, timed, verdict
 
-from trainspeed import registry, summary
+from trainspeed import summary
+from trainspeed.compare import neighbours
+from trainspeed.compare.pooling import POOL_COLUMNS
 from trainspeed.record import Run, Sample
-from trainspeed.results import neighbours
 from trainspeed.results.store import Store
+from trainspeed.spec import registry
 
 RUNS = 100_000
 
@@ -70,7 +72,7 @@ def main(folder: Path) -> None:
         times.append(time.perf_counter() - started)
     verdict("saving one more run", f"{median(times):.2f} s", "under 0.5 s", median(times) < 0.5)
     started = time.perf_counter()
-    neighbours.find(run, store)
+    neighbours.find(run, store.rows(neighbours.candidates(run), POOL_COLUMNS))
     print(f"        finding its neighbours: {time.perf_counter() - started:.2f} s")
 
     per_row = []

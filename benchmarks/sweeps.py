@@ -15,8 +15,8 @@ from pathlib import Path
 from common import BENCHMARK, rows, timed, verdict
 
 from trainspeed.jobs import sweep
+from trainspeed.jobs.launch.workers import Launcher
 from trainspeed.jobs.observer import Observer
-from trainspeed.jobs.workers import Launcher
 from trainspeed.results.store import Store
 
 

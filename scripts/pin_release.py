@@ -1,6 +1,6 @@
 """Record what a release stores and prints, for tests/test_released.py. For maintainers.
 
-    python scripts/pin_release.py CHECKOUT tests/data/release-N
+    python scripts/pin_release.py CHECKOUT tests/released/format-N
 
 CHECKOUT is the released commit. The folder must already hold `models/` and `suite.toml`; copy them from the last one.
 """

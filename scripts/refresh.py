@@ -14,14 +14,16 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from trainspeed import Config, paths, registry
-from trainspeed.jobs.catalogue import count_models
-from trainspeed.jobs.workers import Launcher
+from trainspeed import Config, paths
+from trainspeed.compare import reference
+from trainspeed.jobs.counting import count_models
+from trainspeed.jobs.launch.workers import Launcher
 from trainspeed.names import slug
 from trainspeed.record import Run
-from trainspeed.results import database, importers, reference, runfile
+from trainspeed.results import database, importers, runfile
 from trainspeed.results.intake import Ledger
 from trainspeed.results.store import TRACKED_SOURCES, files_in
+from trainspeed.spec import registry
 
 RESULTS = paths.SHIPPED / "results"
 

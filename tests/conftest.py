@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT, TINY
 
 from trainspeed.cli.main import main
-from trainspeed.jobs import workers
+from trainspeed.jobs.launch import workers
 from trainspeed.results import database, runfile
 
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), "trainspeed-tests-compiled"))

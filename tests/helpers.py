@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from trainspeed import summary
-from trainspeed.config import SWITCHES
 from trainspeed.record import Run, Sample
+from trainspeed.spec.config import SWITCHES
 
 ROOT = Path(__file__).resolve().parent.parent
 BENCHMARK = [sys.executable, str(ROOT / "TrainingBenchmark.py")]

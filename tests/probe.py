@@ -13,8 +13,8 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from trainspeed.config import Config
-from trainspeed.registry import ModelRef
+from trainspeed.spec.config import Config
+from trainspeed.spec.registry import ModelRef
 from trainspeed.worker import main, start_arrays
 
 

@@ -12,8 +12,8 @@ from helpers import ROOT, make_run
 import trainspeed
 from trainspeed.cli import ab_cases
 from trainspeed.cli.main import build_parser
-from trainspeed.gate import Gate
-from trainspeed.jobs import comparison
+from trainspeed.jobs.ab import comparison
+from trainspeed.jobs.ab.gate import Gate
 from trainspeed.record import comparison_key
 from trainspeed.results.store import Store
 

@@ -14,7 +14,7 @@ from helpers import BENCHMARK, is_gone, make_run, wait_until
 
 import trainspeed
 from trainspeed import Config, InputError
-from trainspeed.jobs import recipe
+from trainspeed.jobs import planning
 from trainspeed.results.store import Store
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="written for Linux's loopback and process model")
@@ -86,9 +86,9 @@ def test_what_cannot_work_is_refused_with_its_reason(quick, options, message):
 
 def test_a_graph_is_left_out_of_a_job():
     card = {"device": "A100", "device_type": "cuda", "half": "bf16", "tf32": True, "backend": "nccl"}
-    assert not recipe.resolve(Config(fast=True, procs=2), card, {}).cuda_graph
+    assert not planning.resolve(Config(fast=True, procs=2), card, {}).cuda_graph
     with pytest.raises(InputError, match="communication"):
-        recipe.resolve(Config(cuda_graph=True, procs=2), card, {})
+        planning.resolve(Config(cuda_graph=True, procs=2), card, {})
 
 
 def test_more_ranks_than_gpus_is_refused(monkeypatch):
@@ -126,7 +126,7 @@ def test_a_fault_ends_the_job_and_names_the_rank(pair, tmp_path, fault, status, 
 
 
 def test_a_rank_that_never_joins_is_named(pair, launcher, monkeypatch):
-    from trainspeed.jobs.workers import Worker
+    from trainspeed.jobs.launch.workers import Worker
 
     send = Worker.send
 

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from trainspeed import Config, InputError, registry
-from trainspeed.config import SWITCHES
-from trainspeed.jobs import recipe
-from trainspeed.jobs.equivalence import Referee
+from trainspeed import Config, InputError
+from trainspeed.jobs import planning
+from trainspeed.jobs.tune.equivalence import Referee
+from trainspeed.spec import registry
+from trainspeed.spec.config import SWITCHES
 
 AMPERE = {"device": "A100", "device_type": "cuda", "half": "bf16", "tf32": True}
 VOLTA = {"device": "V100", "device_type": "cuda", "half": "fp16", "tf32": False}
@@ -35,14 +36,14 @@ def parts(config):
     ],
 )
 def test_fast_adapts_to_the_device(machine, options, precision, expected):
-    config = recipe.resolve(Config(**options), machine, {})
+    config = planning.resolve(Config(**options), machine, {})
     assert (config.precision, parts(config)) == (precision, expected)
 
 
 @pytest.mark.parametrize("options", [{"cuda_graph": True}, {"cudnn_benchmark": True}, {"precision": "tf32"}])
 def test_a_named_part_that_the_device_lacks_is_refused(options):
     with pytest.raises(InputError, match="needs"):
-        recipe.resolve(Config(**options), OLD_CPU, {})
+        planning.resolve(Config(**options), OLD_CPU, {})
 
 
 def test_a_failing_part_is_an_error_by_name_and_a_fallback_under_fast(quick):
@@ -84,7 +85,7 @@ def test_fast_compiles_and_trains_like_the_eager_model(quick, launcher, model_fi
 
 def test_a_recipe_that_changes_the_maths_is_told_apart(launcher, model_file):
     model = registry.resolve(str(model_file("x = x if x.is_contiguous() else x.flip(1)")))
-    config = recipe.resolve(Config(batch_size=4, input_size=8, device="cpu"), OLD_CPU, {})
+    config = planning.resolve(Config(batch_size=4, input_size=8, device="cpu"), OLD_CPU, {})
     referee = Referee(model, launcher)
     assert referee.compare(replace(config, fused_optimizer=True)).problem is None
     assert "differ from the eager model" in referee.compare(replace(config, channels_last=True)).problem
@@ -103,4 +104,4 @@ def test_a_recipe_that_changes_the_maths_is_told_apart(launcher, model_file):
 )
 def test_the_row_has_the_precision_that_really_ran(machine, asked, convolution, matmul, variables, recorded):
     facts = machine | {"settings": {"tf32_convolution": convolution, "tf32_matmul": matmul}, "variables": variables}
-    assert recipe.effective_precision(asked, facts) == recorded
+    assert planning.effective_precision(asked, facts) == recorded

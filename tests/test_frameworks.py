@@ -12,8 +12,9 @@ import pytest
 import torch
 from helpers import ROOT
 
-from trainspeed import load_runs, registry
-from trainspeed.config import Config
+from trainspeed import load_runs
+from trainspeed.spec import registry
+from trainspeed.spec.config import Config
 from trainspeed.worker.torch.model_file import Workload, tensors
 from trainspeed.worker.torch.step import Step
 from trainspeed.worker.torch.trajectory import make_repeatable
@@ -153,8 +154,8 @@ def test_too_large_a_batch_is_out_of_memory(cli, framework, compiled):
 
 
 def test_oneflow_counts_what_pytorch_counts(launcher):
-    from trainspeed.jobs.measurement import inspect
-    from trainspeed.jobs.workers import Launcher
+    from trainspeed.jobs.launch.workers import Launcher
+    from trainspeed.jobs.model_case import inspect
 
     with Launcher(PYTHON["oneflow"], "oneflow") as other:
         for name in registry.select("ResNe*,WideResNet*"):

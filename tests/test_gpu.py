@@ -5,9 +5,9 @@ from helpers import assert_lines_train, make_run
 
 import trainspeed
 from trainspeed import Config
-from trainspeed.jobs.equivalence import Referee
-from trainspeed.jobs.measurement import Case
-from trainspeed.report import takeaway
+from trainspeed.jobs.model_case import Case
+from trainspeed.jobs.tune.equivalence import Referee
+from trainspeed.report import snippet
 
 pytestmark = pytest.mark.gpu
 
@@ -97,4 +97,4 @@ def test_the_lines_for_a_graph_train(options):
         "cudnn_benchmark": True,
         "rewrite": True,
     }
-    assert_lines_train(takeaway.code(make_run(lr=0.01, **parts, **options)), "cuda")
+    assert_lines_train(snippet.code(make_run(lr=0.01, **parts, **options)), "cuda")

@@ -6,7 +6,7 @@ from PIL import Image
 
 import trainspeed
 from trainspeed import InputError
-from trainspeed.jobs import feeding
+from trainspeed.jobs import loader_case
 from trainspeed.worker.loader import loading, photos
 
 SHORT = ["-b", 2, "-s", 16, "--steps", 12, "--warmup", 2, "--json"]
@@ -21,7 +21,7 @@ def data(tmp_path):
     return folder.parent
 
 
-@pytest.mark.parametrize("pipeline", feeding.PIPELINES)
+@pytest.mark.parametrize("pipeline", loader_case.PIPELINES)
 def test_a_row_for_each_worker_count(cli, data, db, pipeline):
     rows = cli("loader", "--workers", "0,2", "--data", data, "--pipeline", pipeline, *SHORT).rows
     assert [(r["mode"], r["workers"], r["pipeline"], r["steps"]) for r in rows] == [
@@ -32,7 +32,7 @@ def test_a_row_for_each_worker_count(cli, data, db, pipeline):
 
 
 def test_the_generated_set_has_the_file_sizes_of_photographs(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(feeding.paths, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(loader_case.paths, "cache_folder", lambda: tmp_path)
     result = cli("loader", "--workers", 1, "--pipeline", "swin", "--steps", 1, "--warmup", 0)
     (run,) = trainspeed.load_runs()
     assert (run.batch_size, run.input_size, run.model_hash) == (32, 224, None) and "1 worker" in result.out
@@ -75,7 +75,7 @@ def test_too_little_shared_memory(monkeypatch, data):
 @pytest.mark.parametrize(("need", "limit", "workers"), [(50, "model", 1), (250, "model", 3), (1000, "loader", 10)])
 def test_how_many_workers_feed_the_model(need, limit, workers):
     loaders = [make_run(64 / speed, workers=count) for count, speed in ((1, 100), (4, 380), (8, 500))]
-    assert feeding.verdict(loaders, make_run(64 / need)) == {"limit": limit, "workers_needed": workers}
+    assert loader_case.verdict(loaders, make_run(64 / need)) == {"limit": limit, "workers_needed": workers}
 
 
 def test_with_a_model(cli, data, model_file):

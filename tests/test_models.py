@@ -5,9 +5,10 @@ from dataclasses import asdict
 import pytest
 from helpers import ROOT
 
-from trainspeed import Config, InputError, registry
-from trainspeed.jobs.measurement import inspect
-from trainspeed.results import reference
+from trainspeed import Config, InputError
+from trainspeed.compare import reference
+from trainspeed.jobs.model_case import inspect
+from trainspeed.spec import registry
 
 # Parameters / 2^20 with 10 classes, as published by koolo233/PytorchTrainingSpeedBenchmark (MIT).
 PUBLISHED_TEXT = """

@@ -8,11 +8,12 @@ import pytest
 import torch
 from helpers import make_run
 
-from trainspeed import frameworks, registry
-from trainspeed.config import FRAMEWORK_NAMES, SWITCHES, Config
 from trainspeed.errors import InputError
-from trainspeed.jobs import ranks, recipe
+from trainspeed.jobs import planning
+from trainspeed.jobs.launch import rank_faults
 from trainspeed.results.store import Store
+from trainspeed.spec import frameworks, registry
+from trainspeed.spec.config import FRAMEWORK_NAMES, SWITCHES, Config
 from trainspeed.worker import cuda_driver, numpy_backend, start_arrays
 from trainspeed.worker.faults import NotTrained
 
@@ -76,7 +77,7 @@ def test_a_missing_framework_gets_its_install_command(cli, framework, command):
     ],
 )
 def test_the_recipe_names_only_what_the_framework_does(config, machine, precision, parts):
-    decided = recipe.resolve(config, machine, {})
+    decided = planning.resolve(config, machine, {})
     assert (decided.precision, [part for part in SWITCHES if getattr(decided, part)]) == (precision, parts)
 
 
@@ -139,7 +140,7 @@ def test_a_crash_in_cpp_gives_its_cause_and_not_its_last_line(quick):
 def test_the_rank_that_died_is_named_before_the_one_that_aborted_over_it():
     endings = ["signal 6 (Aborted)", "signal 9 (Killed)"]
     reports = [{"fault": {"status": "failed", "message": ending, "part": None}} for ending in endings]
-    assert str(ranks.failure(reports, "block", 900)).startswith("Rank 1")
+    assert str(rank_faults.failure(reports, "block", 900)).startswith("Rank 1")
 
 
 def test_a_panel_of_ratios_has_one_framework_as_its_base(cli):

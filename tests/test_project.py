@@ -12,7 +12,7 @@ from helpers import ROOT, python
 from trainspeed.cli.main import COMMANDS, build_parser
 
 # Each layer may import only those before it. The package's other top-level modules come first of all.
-LAYERS = ["zoo", "accelerate", "measure", "worker", "results", "jobs", "report", "cli"]
+LAYERS = ["zoo", "accelerate", "measure", "worker", "compare", "results", "jobs", "report", "cli"]
 FRAMEWORKS = {"torch", "torchvision", "timm", "thop", "triton", "jax", "torchax", "oneflow", "flowvision"}
 
 

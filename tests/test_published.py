@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 from helpers import ROOT, make_run
 
-from trainspeed.report import standing
-from trainspeed.results import neighbours, physics, reference, runfile, scaling
-from trainspeed.results.pooling import pool
+from trainspeed.compare import neighbours, reference, scaling
+from trainspeed.compare.pooling import pool
+from trainspeed.report import neighbours_text
+from trainspeed.results import plausibility, runfile
 from trainspeed.results.store import Store
 
 PUBLISHED = [runfile.read(path) for path in (ROOT / "results" / "published").rglob("*.json")]
@@ -26,7 +27,7 @@ def test_all_published_figures_are_shipped_with_credit(tmp_path):
 
 
 def test_exactly_the_four_vgg_rows_are_implausible():
-    doubted = {(run.model, run.device) for run in PUBLISHED if physics.impossibility(run)}
+    doubted = {(run.model, run.device) for run in PUBLISHED if plausibility.impossibility(run)}
     assert doubted == {(f"VGG{depth}BN", "Tesla P40") for depth in (11, 13, 16, 19)}
     assert sum("implausible" in run.flags for run in PUBLISHED) == 4
     assert all(reference.peaks(run.device) for run in PUBLISHED if run.device != "unknown")
@@ -41,21 +42,21 @@ def test_the_48_published_speedups_are_reproduced():
 
 @pytest.mark.parametrize(("precision", "peak"), [("fp32", 66.9), ("stock", 494.5), ("bf16", 989)])
 def test_the_share_of_the_peak_goes_by_precision(precision, peak):
-    run = physics.checked(make_run(device="NVIDIA H100 80GB HBM3", precision=precision))
+    run = plausibility.checked(make_run(device="NVIDIA H100 80GB HBM3", precision=precision))
     assert run.peak_share == pytest.approx(6 * 4.087156736e9 * 640 / 1e12 / peak)
 
 
 def test_an_unknown_card_has_no_share_and_is_not_doubted():
-    run = physics.checked(make_run(1e-6))
+    run = plausibility.checked(make_run(1e-6))
     assert (run.peak_share, run.flags) == (None, ())
 
 
 def test_memory_bandwidth_rules_a_time_out_too():
-    assert "bandwidth" in physics.impossibility(make_run(0.001, device="Tesla P40", macs=1, params=10**9))
+    assert "bandwidth" in plausibility.impossibility(make_run(0.001, device="Tesla P40", macs=1, params=10**9))
 
 
 def standing_of(run, db):
-    return dict(standing.lines(run, neighbours.find(run, Store(db))))
+    return dict(neighbours_text.lines(run, neighbours.find(run, Store(db).rows(neighbours.candidates(run)))))
 
 
 def test_a_run_is_placed_among_the_published_ones(shipped):

@@ -1,6 +1,6 @@
 """What users stored with a release, and what they wrote against it, keeps working.
 
-`scripts/pin_release.py` made each folder `data/release-N` by running the released commit. Never edit them.
+`scripts/pin_release.py` made each folder `released/format-N` by running the released commit. Never edit them.
 """
 
 import csv
@@ -18,7 +18,8 @@ import trainspeed
 from trainspeed.cli.main import build_parser
 from trainspeed.record import comparison_key
 
-RELEASE = ROOT / "tests" / "data" / "release-1"
+DATA = ROOT / "tests" / "data"
+RELEASE = ROOT / "tests" / "released" / "format-1"
 RECORD = json.loads((RELEASE / "record.json").read_text("utf-8"))
 ROWS = {row["id"]: row for row in map(json.loads, (RELEASE / "rows.jsonl").read_text("utf-8").splitlines())}
 
@@ -51,8 +52,8 @@ def test_what_it_wrote_imports_with_the_same_ids(cli, source):
 
 
 def test_other_tools_figures_get_the_ids_that_they_had(cli):
-    files = ["table.md", "scaling.csv", "speed-stats.txt", *(path.name for path in RELEASE.parent.glob("bench*.csv"))]
-    rows = cli("import", *(RELEASE.parent / name for name in files), "--json").rows
+    files = ["table.md", "scaling.csv", "speed-stats.txt", *(path.name for path in DATA.glob("bench*.csv"))]
+    rows = cli("import", *(DATA / name for name in files), "--json").rows
     assert len(rows) == 15 and as_released(rows).items() <= ROWS.items()
 
 

@@ -10,8 +10,8 @@ from helpers import BENCHMARK, python
 
 import trainspeed
 from trainspeed import Config
-from trainspeed.jobs.measurement import measure
-from trainspeed.jobs.workers import Launcher
+from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.jobs.model_case import measure
 
 
 def test_a_run_is_printed_and_stored_alike(quick, db):

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from trainspeed import stats, summary
-from trainspeed.config import Config
 from trainspeed.jobs.sampling import Sampler, stop_reason
 from trainspeed.record import Run, Sample
+from trainspeed.spec.config import Config
 from trainspeed.worker import timing
 
 

@@ -38,7 +38,7 @@ def page(browser, cli, shipped, tmp_path):
 @pytest.fixture
 def released_page(browser, cli, tmp_path):
     """Opens a link to the leaderboard of the runs that a release stored."""
-    shutil.copy(ROOT / "tests/data/release-1/results.db", tmp_path)
+    shutil.copy(ROOT / "tests/released/format-1/results.db", tmp_path)
     assert cli("plot", "--db", "results.db", "--html", "site").status == 0
     with browser.new_context(offline=True) as context:
 

@@ -4,10 +4,10 @@ import pytest
 from helpers import ROOT, make_run
 
 import trainspeed
-from trainspeed import registry
 from trainspeed.jobs import diagnosis
 from trainspeed.results import runfile
 from trainspeed.results.store import Store
+from trainspeed.spec import registry
 
 
 def shapes(result, *names):

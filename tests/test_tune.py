@@ -6,8 +6,8 @@ from helpers import assert_lines_train, make_run
 
 import trainspeed
 from trainspeed import Config
-from trainspeed.jobs import tuning
-from trainspeed.report import takeaway
+from trainspeed.jobs.tune import search
+from trainspeed.report import snippet
 
 # Ten times as fast with channels last. The sleeps decide the ladder; no figure is held to a clock.
 LIKES_CHANNELS_LAST = "time.sleep(0.1 if x.is_contiguous() else 0.01)"
@@ -16,8 +16,8 @@ HELD = ["-b", 4, "--device", "cpu", "--threads", 1, "--precision", "stock", "--n
 
 @pytest.fixture
 def short(monkeypatch):
-    monkeypatch.setattr(tuning, "TRIAL_S", 0.3)
-    monkeypatch.setattr(tuning, "CONFIRM_S", 0.3)
+    monkeypatch.setattr(search, "TRIAL_S", 0.3)
+    monkeypatch.setattr(search, "CONFIRM_S", 0.3)
 
 
 def test_the_winner_is_confirmed_and_its_command_and_lines_work(cli, model_file, short):
@@ -31,7 +31,7 @@ def test_the_winner_is_confirmed_and_its_command_and_lines_work(cli, model_file,
 
 
 def test_the_advice_is_on_the_row_that_it_reproduces(cli, model_file, short, monkeypatch):
-    monkeypatch.setattr(tuning.Tuning, "holds", False)
+    monkeypatch.setattr(search.Tuning, "holds", False)
     rows = cli("tune", "-m", model_file(LIKES_CHANNELS_LAST), *HELD, "--json").rows
     assert len(rows) == 3 and [row["rung"] for row in rows if "command" in row] == ["start"]
 
@@ -43,7 +43,7 @@ def test_a_faster_recipe_that_trains_differently_is_rejected(cli, model_file, sh
 
 
 def test_a_compile_that_outlasts_the_budget_is_ended(cli, model_file, short, monkeypatch):
-    monkeypatch.setattr(tuning, "COMPILE_GUESS_S", 0)
+    monkeypatch.setattr(search, "COMPILE_GUESS_S", 0)
     path = model_file(extra="torch.compile = lambda *_, **__: time.sleep(600)")
     held = [word for word in HELD if word != "--no-compile"]
     assert "Not kept: compile: " in cli("tune", "-m", path, *held, "--no-channels-last", "--budget", 6).out
@@ -51,8 +51,8 @@ def test_a_compile_that_outlasts_the_budget_is_ended(cli, model_file, short, mon
 
 def test_the_lines_for_every_cpu_part_train():
     parts = {"channels_last": True, "fused_optimizer": True, "rewrite": True, "clip": 5.0}
-    assert_lines_train(takeaway.code(make_run(device_type="cpu", precision="fp16", lr=0.05, **parts)))
-    assert_lines_train(takeaway.code(make_run(device_type="cpu", precision="bf16", compile=True)))
+    assert_lines_train(snippet.code(make_run(device_type="cpu", precision="fp16", lr=0.05, **parts)))
+    assert_lines_train(snippet.code(make_run(device_type="cpu", precision="bf16", compile=True)))
 
 
 @pytest.fixture
@@ -75,23 +75,23 @@ def simulated(monkeypatch):
     def plan(self):
         self.machine = {"device": "Card", "device_type": "cuda", "half": "bf16", "tf32": True}
         self.counts = {"default_optimizer": "sgd", "rewritable": True}
-        self.config = tuning.recipe.resolve(self.asked, self.machine, {})
+        self.config = search.planning.resolve(self.asked, self.machine, {})
 
-    monkeypatch.setattr(tuning, "measure", measure)
-    monkeypatch.setattr(tuning.Case, "plan", plan)
-    monkeypatch.setattr(tuning.Tuner, "_disagreement", lambda *_: None)
+    monkeypatch.setattr(search, "measure", measure)
+    monkeypatch.setattr(search.Case, "plan", plan)
+    monkeypatch.setattr(search.Tuner, "_disagreement", lambda *_: None)
     return tried
 
 
 def test_the_order_of_the_search(simulated):
-    result = tuning.Tuner(Config(), False, None).tune(1000)
-    ladder = [tuning.describe(trial.change) for trial in result.ladder[1:]]
+    result = search.Tuner(Config(), False, None).tune(1000)
+    ladder = [search.describe(trial.change) for trial in result.ladder[1:]]
     assert ladder == ["cuda-graph", "bf16", "batch 128", "batch 256", "compile + rewrite", "channels-last"]
     assert result.holds and simulated[-1] == replace(result.ladder[-1].config, max_time=simulated[-1].max_time)
 
 
 def test_what_is_named_is_held_and_a_small_budget_skips_compiling(simulated):
-    result = tuning.Tuner(Config(batch_size=32, precision="fp32"), True, None).tune(15)
+    result = search.Tuner(Config(batch_size=32, precision="fp32"), True, None).tune(15)
     assert {(config.batch_size, config.precision, bool(config.compile)) for config in simulated} == {
         (32, "fp32", False)
     }
@@ -99,9 +99,9 @@ def test_what_is_named_is_held_and_a_small_budget_skips_compiling(simulated):
 
 
 def test_a_retry_that_finds_no_time_keeps_the_measured_verdict(simulated, monkeypatch):
-    judge = tuning.Tuner._judge
+    judge = search.Tuner._judge
     monkeypatch.setattr(
-        tuning.Tuner, "_judge", lambda self, t: "no time" if self.best.config.compile else judge(self, t)
+        search.Tuner, "_judge", lambda self, t: "no time" if self.best.config.compile else judge(self, t)
     )
-    reasons = [(tuning.describe(t.change), t.rejected) for t in tuning.Tuner(Config(), True, None).tune(1000).rejected]
+    reasons = [(search.describe(t.change), t.rejected) for t in search.Tuner(Config(), True, None).tune(1000).rejected]
     assert [reason[:13] for name, reason in reasons if name == "channels-last"] == ["no clear gain"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainspeed.results import reference
+from trainspeed.compare import reference
 from trainspeed.zoo import bert
 
 LAYER_NAMES = {

@@ -10,9 +10,9 @@ import os
 import warnings
 from typing import Any
 
-from trainspeed.config import Config
 from trainspeed.errors import InputError, StoreError, TrainspeedError
 from trainspeed.record import Run
+from trainspeed.spec.config import Config
 
 __version__ = "0.1.0"
 __all__ = ["Config", "InputError", "Run", "StoreError", "TrainspeedError", "load_runs", "run"]
@@ -33,7 +33,7 @@ def run(
     Bad input raises `InputError`. A run that crashed or ran out of memory is returned with its `status`.
     """
     from trainspeed.jobs import sweep
-    from trainspeed.jobs.workers import Launcher
+    from trainspeed.jobs.launch.workers import Launcher
     from trainspeed.results.store import Store
 
     case = sweep.Planned.of({"model": os.fspath(model), "batch_size": batch_size, "input_size": input_size} | options)

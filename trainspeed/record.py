@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from trainspeed.config import SWITCHES
 from trainspeed.names import device_key
+from trainspeed.spec.config import SWITCHES
 
 FORMAT_VERSION = 1
 STATUSES = ("ok", "oom", "failed", "invalid")

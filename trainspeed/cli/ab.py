@@ -7,13 +7,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from trainspeed import gate
 from trainspeed.cli import ab_cases, options
 from trainspeed.errors import InputError
-from trainspeed.jobs import comparison, feeding
-from trainspeed.jobs.comparison import Comparison
-from trainspeed.jobs.sides import Side
-from trainspeed.jobs.teams import under_torchrun
+from trainspeed.jobs import loader_case
+from trainspeed.jobs.ab import comparison, gate
+from trainspeed.jobs.ab.comparison import Comparison
+from trainspeed.jobs.ab.sides import Side
+from trainspeed.jobs.launch.ranks import under_torchrun
 from trainspeed.report import verdicts
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_python(group)
     add = parser.add_argument_group("loader cases, in place of a model").add_argument
     add("--workers", type=options.listed(options.whole), metavar="N,N")
-    add("--pipeline", choices=feeding.PIPELINES)
+    add("--pipeline", choices=loader_case.PIPELINES)
     add("--data", metavar="DIR")
     options.add_case(parser)
     options.add_parallel(parser)
@@ -60,7 +60,7 @@ def _stored(args: argparse.Namespace, outcome: Outcome) -> Iterator[Comparison]:
 
 def _live(args: argparse.Namespace, matches: list[ab_cases.Match], outcome: Outcome) -> Iterator[Comparison]:
     from trainspeed.cli.progress import ProgressDisplay
-    from trainspeed.jobs.workers import Launcher
+    from trainspeed.jobs.launch.workers import Launcher
 
     with contextlib.ExitStack() as stack:
         display, launchers = stack.enter_context(ProgressDisplay()), dict[Any, Launcher]()

@@ -8,13 +8,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from trainspeed import registry
 from trainspeed.cli import options
-from trainspeed.config import WEEK, Config, check_real
 from trainspeed.errors import InputError
-from trainspeed.gate import Gate
-from trainspeed.jobs import sides, sweep
-from trainspeed.jobs.sides import Side
+from trainspeed.jobs import sweep
+from trainspeed.jobs.ab import sides
+from trainspeed.jobs.ab.gate import Gate
+from trainspeed.jobs.ab.sides import Side
+from trainspeed.spec import registry
+from trainspeed.spec.config import WEEK, Config, check_real
 
 BUDGET_S = 120.0
 SIDE_KEYS = {*sweep.FIELDS, *sides.LOADER_KEYS, "python"}

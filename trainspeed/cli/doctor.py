@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainspeed.cli import options
-from trainspeed.config import Config
 from trainspeed.errors import TrainspeedError
-from trainspeed.report import words
+from trainspeed.report import units
+from trainspeed.spec.config import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,14 +22,14 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for name, device in facts["devices"].items():
         parts = [device["device"], device.get("device_arch")]
         if size := device["device_memory_bytes"]:
-            parts.append(words.memory(size))
+            parts.append(units.memory(size))
         if processors := device.get("device_processors"):
-            parts.append(words.count(processors, "core" if name == "cpu" else "processor"))
+            parts.append(units.count(processors, "core" if name == "cpu" else "processor"))
         if limit := device.get("power_limit_w"):
             parts.append(f"{limit:.0f} W limit")
         parts.append(f"--fast uses {device['half'] or 'stock precision'}")
         yield name, ", ".join(filter(None, parts))
-    yield "Runs use", f"{facts['device']}, {words.count(facts['threads'], 'CPU thread')}"
+    yield "Runs use", f"{facts['device']}, {units.count(facts['threads'], 'CPU thread')}"
     yield "System", f"{facts['os']}, Python {facts['python_version']}"
     versions = {name: facts.get(f"{name.lower()}_version") for name in ("CUDA", "ROCm", "cuDNN")}
     if stack := [f"{name} {v}" for name, v in ({"driver": facts.get("driver")} | versions).items() if v]:
@@ -45,14 +45,14 @@ def main(args: argparse.Namespace) -> int:
     config = Config(**options.settings(args))
 
     from trainspeed.cli import terminal
-    from trainspeed.jobs import checkup
-    from trainspeed.jobs.workers import Launcher
+    from trainspeed.jobs import doctor
+    from trainspeed.jobs.launch.workers import Launcher
     from trainspeed.results.database import is_writable
     from trainspeed.results.store import Store
 
     with Launcher(debug=args.debug) as launcher:
-        facts = checkup.survey(config.device, launcher)
-    findings = list(checkup.findings(facts))
+        facts = doctor.survey(config.device, launcher)
+    findings = list(doctor.findings(facts))
     store = Store(args.db, warn=findings.append)
     facts["database"] = str(store.path)
     try:
@@ -60,7 +60,7 @@ def main(args: argparse.Namespace) -> int:
         if not is_writable(store.path):
             findings.append(f"{store.path} is read-only; name another database with --db.")
         if store.path.exists():
-            facts["database"] += f", {words.count(len(store.rows(columns=['id'])), 'run')}"
+            facts["database"] += f", {units.count(len(store.rows(columns=['id'])), 'run')}"
     except TrainspeedError as error:
         findings.append(str(error))
     if args.json:

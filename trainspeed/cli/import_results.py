@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from trainspeed.cli import options
-from trainspeed.report.words import count
+from trainspeed.report.units import count
 
 MOST_LISTED = 30
 

@@ -7,20 +7,20 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from trainspeed import frameworks, registry
 from trainspeed.cli import options
-from trainspeed.config import Config, check_whole
 from trainspeed.errors import InputError
-from trainspeed.jobs import feeding
+from trainspeed.jobs import loader_case
 from trainspeed.record import Run
-from trainspeed.report import words
+from trainspeed.report import units
+from trainspeed.spec import frameworks, registry
+from trainspeed.spec.config import Config, check_whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "With -m, the model is measured too, and the tuned path's options apply to it."
     add = parser.add_argument_group("the loader").add_argument
     add("--workers", type=options.listed(options.whole), default=[1, 4, 8], metavar="N,N", help="default: 1,4,8")
-    add("--pipeline", choices=feeding.PIPELINES, default="basic", help="default: basic")
+    add("--pipeline", choices=loader_case.PIPELINES, default="basic", help="default: basic")
     add("--data", metavar="DIR", help="an ImageFolder (default: a generated set)")
     options.add_case(parser, sweeps=False)
     options.add_timing(parser)
@@ -30,22 +30,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _sentence(found: dict[str, Any], model: Run, loaders: list[Run]) -> str:
     assert model.throughput
-    text = f"The {found['limit']} is the limit: {model.model} takes {words.number(model.throughput)} samples/s"
-    need = f"about {words.count(found['workers_needed'], 'worker')}" if found["workers_needed"] else "no worker process"
+    text = f"The {found['limit']} is the limit: {model.model} takes {units.number(model.throughput)} samples/s"
+    need = f"about {units.count(found['workers_needed'], 'worker')}" if found["workers_needed"] else "no worker process"
     text += f" on {model.device}, which needs {need}"
     cores = loaders[0].details["cores"]
     return (
-        f"{text}; this machine has only {words.count(cores, 'core')}."
+        f"{text}; this machine has only {units.count(cores, 'core')}."
         if found["workers_needed"] > cores
         else f"{text}."
     )
 
 
 def main(args: argparse.Namespace) -> int:
-    config = Config(**{"batch_size": feeding.PIPELINES[args.pipeline], **options.one_case(args, "loader")})
+    config = Config(**{"batch_size": loader_case.PIPELINES[args.pipeline], **options.one_case(args, "loader")})
     frameworks.check_loader(config)
     for workers in args.workers:
-        check_whole("--workers", workers, 0, feeding.MOST_WORKERS)
+        check_whole("--workers", workers, 0, loader_case.MOST_WORKERS)
     if args.data is not None and not os.path.isdir(args.data):
         raise InputError(f"--data {args.data} is not a folder.")
     size = config.input_size or registry.resolve(config.model).size
@@ -53,9 +53,9 @@ def main(args: argparse.Namespace) -> int:
     from trainspeed.cli import terminal
     from trainspeed.cli.outcome import Outcome
     from trainspeed.cli.progress import ProgressDisplay
-    from trainspeed.jobs.measurement import measure
-    from trainspeed.jobs.workers import Launcher
-    from trainspeed.report import overview
+    from trainspeed.jobs.launch.workers import Launcher
+    from trainspeed.jobs.model_case import measure
+    from trainspeed.report import sweep_table
 
     outcome, runs, model = Outcome(args), [], None
     with Launcher(args.python, debug=args.debug) as launcher, ProgressDisplay() as display:
@@ -65,14 +65,14 @@ def main(args: argparse.Namespace) -> int:
             outcome.save(model)
             size = model.input_size
         for workers in dict.fromkeys(args.workers):
-            feed = feeding.Feed(workers, args.pipeline, args.data)
-            runs.append(feeding.measure_loader(feed, replace(config, input_size=size), launcher, display))
+            feed = loader_case.Feed(workers, args.pipeline, args.data)
+            runs.append(loader_case.measure_loader(feed, replace(config, input_size=size), launcher, display))
             display.clear()
-            outcome.report_briefly(runs[-1], f"{words.count(workers, 'worker')}:")
+            outcome.report_briefly(runs[-1], f"{units.count(workers, 'worker')}:")
     good = [run for run in runs if run.throughput]
-    found = feeding.verdict(good, model) if model and model.throughput and good else {}
+    found = loader_case.verdict(good, model) if model and model.throughput and good else {}
     if not args.json:
-        terminal.print_table(overview.HEADER, overview.cells([run.row() for run in runs], "workers"), range(1, 5))
+        terminal.print_table(sweep_table.HEADER, sweep_table.cells([run.row() for run in runs], "workers"), range(1, 5))
     if model and args.json:
         terminal.print_json(model.row() | found)
     if model and model.error:

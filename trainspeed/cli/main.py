@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from trainspeed import __version__
 from trainspeed.errors import InputError, TrainspeedError
-from trainspeed.report.words import printable
+from trainspeed.report.units import printable
 
 # Command -> its module in this package, and what it does.
 COMMANDS = {

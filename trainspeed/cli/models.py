@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
-from trainspeed import registry
 from trainspeed.cli import options
-from trainspeed.config import Config
 from trainspeed.errors import InputError
+from trainspeed.spec import registry
+from trainspeed.spec.config import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +23,9 @@ def main(args: argparse.Namespace) -> int:
 
     from trainspeed.cli import terminal
     from trainspeed.cli.progress import ProgressDisplay
-    from trainspeed.jobs.catalogue import count_models
-    from trainspeed.jobs.workers import Launcher
-    from trainspeed.report.words import number
+    from trainspeed.jobs.counting import count_models
+    from trainspeed.jobs.launch.workers import Launcher
+    from trainspeed.report.units import number
 
     rows = []
     with Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:

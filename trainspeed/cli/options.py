@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from trainspeed import registry
-from trainspeed.config import FRAMEWORK_NAMES, LARGEST, MODES, OPTIMIZERS, PRECISIONS, Config, option
 from trainspeed.errors import InputError
+from trainspeed.spec import registry
+from trainspeed.spec.config import FRAMEWORK_NAMES, LARGEST, MODES, OPTIMIZERS, PRECISIONS, Config, option
 
 SWITCH_HELP = {
     "channels_last": "keep images and weights in NHWC order",

@@ -7,10 +7,11 @@ import contextlib
 from collections.abc import Collection
 
 from trainspeed.cli import terminal
+from trainspeed.compare import neighbours
+from trainspeed.compare.pooling import POOL_COLUMNS
 from trainspeed.errors import StoreError, TrainspeedError
 from trainspeed.record import Run
-from trainspeed.report import advice, card, standing, words
-from trainspeed.results import neighbours
+from trainspeed.report import advice, neighbours_text, run_summary, units
 from trainspeed.results.store import Store
 
 
@@ -43,13 +44,13 @@ class Outcome:
         self.save(run)
         if self.as_json:
             terminal.print_json(run.row())
-        figure = f"{words.number(run.throughput, 4)} samples/s" if run.throughput else f"{run.status}: {run.error}"
-        terminal.note(f"{prefix} {words.case(run.row())}: {figure}")
+        figure = f"{units.number(run.throughput, 4)} samples/s" if run.throughput else f"{run.status}: {run.error}"
+        terminal.note(f"{prefix} {units.case(run.row())}: {figure}")
 
     def nearest(self, run: Run, without: Collection[str] = ()) -> neighbours.Neighbours:
         if run.status == "ok" and self.store_works:
             with contextlib.suppress(TrainspeedError):  # With --no-save there may be no database.
-                return neighbours.find(run, self.store, without)
+                return neighbours.find(run, self.store.rows(neighbours.candidates(run), POOL_COLUMNS), without)
         return neighbours.Neighbours()
 
     def report(self, run: Run) -> None:
@@ -59,11 +60,11 @@ class Outcome:
             for name, text in advice.warnings(run):
                 terminal.warn(f"{name}: {text}")
         else:
-            terminal.say(f"{words.case(run.row())}, on {run.device}", "bold")
+            terminal.say(f"{units.case(run.row())}, on {run.device}", "bold")
             status = [] if run.status == "ok" else [("Status", run.status)]
-            terminal.print_pairs([*status, *card.lines(run), ("Saved", place)])
+            terminal.print_pairs([*status, *run_summary.lines(run), ("Saved", place)])
             terminal.print_pairs([("Warning", f"{n}: {text}") for n, text in advice.warnings(run)], "yellow")
             if run.status == "ok":
-                terminal.print_pairs(standing.lines(run, self.nearest(run)), "green")
+                terminal.print_pairs(neighbours_text.lines(run, self.nearest(run)), "green")
         if run.error:
             terminal.error(run.error)

@@ -7,10 +7,11 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from trainspeed import registry
 from trainspeed.cli import options
 from trainspeed.errors import InputError
-from trainspeed.jobs import sweep, teams
+from trainspeed.jobs import sweep
+from trainspeed.jobs.launch import ranks
+from trainspeed.spec import registry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +52,7 @@ def _cases(args: argparse.Namespace) -> list[sweep.Planned]:
 @contextlib.contextmanager
 def _only_rank_0_prints() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if not teams.is_first_rank():
+        if not ranks.is_first_rank():
             nowhere = stack.enter_context(open(os.devnull, "w"))
             stack.enter_context(contextlib.redirect_stdout(nowhere))
             stack.enter_context(contextlib.redirect_stderr(nowhere))
@@ -65,11 +66,11 @@ def main(args: argparse.Namespace) -> int:
     from trainspeed.cli.outcome import Outcome
     from trainspeed.cli.progress import ProgressDisplay
     from trainspeed.cli.sweeping import Sweep
-    from trainspeed.jobs.workers import Launcher
+    from trainspeed.jobs.launch.workers import Launcher
 
-    if args.resume and teams.under_torchrun():
+    if args.resume and ranks.under_torchrun():
         raise InputError("--resume does not work under torchrun, whose nodes may not see the same database.")
-    args.no_save = args.no_save or not teams.is_first_rank()
+    args.no_save = args.no_save or not ranks.is_first_rank()
     outcome = Outcome(args)
     with _only_rank_0_prints(), Launcher(args.python, debug=args.debug) as launcher, ProgressDisplay() as display:
         many = Sweep(cases, launcher, display, outcome)

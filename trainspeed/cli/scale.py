@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from trainspeed.cli import options
-from trainspeed.config import PARALLEL_ONLY, Config
 from trainspeed.errors import InputError
 from trainspeed.record import Row
-from trainspeed.report import words
+from trainspeed.report import units
+from trainspeed.spec.config import PARALLEL_ONLY, Config
 from trainspeed.worker.host import usable_cores
 
 
@@ -32,8 +32,8 @@ def _configs(args: argparse.Namespace) -> list[Config]:
 def _links(row: Row) -> list[str]:
     added, bandwidth = row["communication_s"], row["all_reduce_bytes_per_s"]
     return [
-        "" if added is None else words.duration(added, 3),
-        f"{words.number(bandwidth / 1e9)} GB/s" if bandwidth else "",
+        "" if added is None else units.duration(added, 3),
+        f"{units.number(bandwidth / 1e9)} GB/s" if bandwidth else "",
     ]
 
 
@@ -43,11 +43,11 @@ def main(args: argparse.Namespace) -> int:
     from trainspeed.cli import terminal
     from trainspeed.cli.outcome import Outcome
     from trainspeed.cli.progress import ProgressDisplay
-    from trainspeed.jobs.measurement import Case, measure
-    from trainspeed.jobs.teams import under_torchrun
-    from trainspeed.jobs.workers import Launcher
+    from trainspeed.compare.scaling import ladder_with
+    from trainspeed.jobs.launch.ranks import under_torchrun
+    from trainspeed.jobs.launch.workers import Launcher
+    from trainspeed.jobs.model_case import Case, measure
     from trainspeed.report import advice, tables
-    from trainspeed.results.scaling import ladder_with
 
     if under_torchrun():
         raise InputError("`scale` starts its own ranks. Under torchrun make a plain run; it joins the same table.")
@@ -60,7 +60,7 @@ def main(args: argparse.Namespace) -> int:
         if largest.machine["device_type"] == "cpu" and not configs[0].threads:
             shared["threads"] = max(1, usable_cores() // (configs[-1].procs or 1))
         for config in configs:
-            display.title = words.count(config.procs or 1, "rank")
+            display.title = units.count(config.procs or 1, "rank")
             runs.append(measure(replace(config, **shared), launcher, display))
             display.clear()
             outcome.save(runs[-1])
@@ -79,7 +79,7 @@ def main(args: argparse.Namespace) -> int:
         terminal.warn("There is no one-device run with the same settings, so no speedup. Add 1 to --procs.")
     for run in runs:
         for name, text in advice.warnings(run):
-            terminal.warn(f"{words.count(run.world_size, 'rank')}, {name}: {text}")
+            terminal.warn(f"{units.count(run.world_size, 'rank')}, {name}: {text}")
         if run.error:
-            terminal.error(f"With {words.count(run.world_size, 'rank')}: {run.error}")
+            terminal.error(f"With {units.count(run.world_size, 'rank')}: {run.error}")
     return outcome.exit_status

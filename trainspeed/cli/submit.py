@@ -10,7 +10,7 @@ from trainspeed import paths
 from trainspeed.cli import options
 from trainspeed.errors import InputError, TrainspeedError
 from trainspeed.record import Run
-from trainspeed.report import words
+from trainspeed.report import units
 
 FILTERS = ("model", "device", "label")
 
@@ -50,11 +50,11 @@ def _pick(args: argparse.Namespace, folder: Path) -> list[Run]:
             problems.append("others cannot run your model file; give this run's id to submit it all the same")
         if problems:
             refused += 1
-            terminal.warn(f"Left out {run.id} ({words.case(run.row())}): {'; '.join(problems)}.")
+            terminal.warn(f"Left out {run.id} ({units.case(run.row())}): {'; '.join(problems)}.")
         else:
             picked.append(run)
     if refused and (args.ids or not picked):
-        raise TrainspeedError(f"Nothing was written: {words.count(refused, 'run')} did not pass the checks.")
+        raise TrainspeedError(f"Nothing was written: {units.count(refused, 'run')} did not pass the checks.")
     if not picked:
         raise InputError("There is no local run that is not yet submitted; make one first.")
     return picked
@@ -72,12 +72,12 @@ def main(args: argparse.Namespace) -> int:
         for run in runs:
             terminal.print_json(run.row())
         return 0
-    terminal.say(f"{words.count(len(runs), 'run')} passed the checks. This becomes public once you push:", "bold")
+    terminal.say(f"{units.count(len(runs), 'run')} passed the checks. This becomes public once you push:", "bold")
     terminal.print_pairs(submission.public_data(runs))
     terminal.say()
     if files:
         terminal.say(
-            f"Wrote {words.count(len(files), 'file')} to {terminal.shown(folder)}. In your clone, run:", "bold"
+            f"Wrote {units.count(len(files), 'file')} to {terminal.shown(folder)}. In your clone, run:", "bold"
         )
         for step in submission.git_steps(runs):
             terminal.say(f"  {step}")

@@ -5,17 +5,17 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from trainspeed import registry
 from trainspeed.cli import terminal
 from trainspeed.cli.outcome import Outcome
 from trainspeed.cli.progress import ProgressDisplay
-from trainspeed.config import LARGEST
+from trainspeed.compare.pooling import POOL_COLUMNS
 from trainspeed.errors import InputError, UnusableMachine
 from trainspeed.jobs import sweep
-from trainspeed.jobs.workers import Launcher
+from trainspeed.jobs.launch.workers import Launcher
 from trainspeed.record import Row, Run
-from trainspeed.report import advice, card, overview, words
-from trainspeed.results.pooling import POOL_COLUMNS
+from trainspeed.report import advice, run_summary, sweep_table, units
+from trainspeed.spec import registry
+from trainspeed.spec.config import LARGEST
 
 
 def _settings(case: sweep.Planned) -> dict[str, object]:
@@ -63,7 +63,7 @@ class Sweep:
             else:
                 self.waiting.append(case)
         self.display.clear()
-        terminal.note(f"Skipping {len(self.earlier)} of {words.count(len(cases), 'case')}, already done here.")
+        terminal.note(f"Skipping {len(self.earlier)} of {units.count(len(cases), 'case')}, already done here.")
 
     def list_cases(self) -> None:
         for case in self.waiting:
@@ -71,7 +71,7 @@ class Sweep:
                 terminal.print_json(_settings(case))
             else:
                 terminal.say(_name(case))
-        terminal.note(f"{words.count(len(self.waiting), 'case')} would run.")
+        terminal.note(f"{units.count(len(self.waiting), 'case')} would run.")
 
     def run(self) -> None:
         runs: list[Run] = []
@@ -94,7 +94,7 @@ class Sweep:
         except KeyboardInterrupt:
             self.display.clear()
             if runs and self.outcome.saves:
-                terminal.note(f"Saved {words.count(len(runs), 'run')}; add --resume to go on from here.")
+                terminal.note(f"Saved {units.count(len(runs), 'run')}; add --resume to go on from here.")
             raise
         if not runs and self.waiting:
             raise InputError("None of the cases can run.")
@@ -111,20 +111,22 @@ class Sweep:
         return f"[{index + 1}/{len(self.waiting)}{left}]"
 
     def _close(self, runs: list[Run]) -> None:
-        terminal.print_table(overview.HEADER, overview.cells([*self.earlier, *(r.row() for r in runs)]), range(1, 5))
+        terminal.print_table(
+            sweep_table.HEADER, sweep_table.cells([*self.earlier, *(r.row() for r in runs)]), range(1, 5)
+        )
         for run in runs:
             if run.details.get("profile"):
-                terminal.say(words.case(run.row()), "bold")
-                terminal.print_pairs(card.diagnosis(run))
+                terminal.say(units.case(run.row()), "bold")
+                terminal.print_pairs(run_summary.diagnosis(run))
         # Each kind of warning once, with the advice for its first case.
         first: dict[str, str] = {}
         for run in runs:
             for name, text in advice.warnings(run):
-                first.setdefault(name, f"{name}, as in {run.model} {words.shape(run.row())}: {text}")
+                first.setdefault(name, f"{name}, as in {run.model} {units.shape(run.row())}: {text}")
         terminal.print_pairs((("Warning", text) for text in first.values()), "yellow")
         own = {run.id for run in runs}
-        if places := list(overview.placement([(run, self.outcome.nearest(run, own)) for run in runs])):
+        if places := list(sweep_table.placement([(run, self.outcome.nearest(run, own)) for run in runs])):
             terminal.say()
             terminal.print_table(["Against", "Yours is", "Range", "Cases", ""], places, range(1, 4))
         if runs and self.outcome.saves and self.outcome.store_works:
-            terminal.say(f"Saved {words.count(len(runs), 'run')} in {terminal.shown(self.outcome.store.path)}.")
+            terminal.say(f"Saved {units.count(len(runs), 'run')} in {terminal.shown(self.outcome.store.path)}.")

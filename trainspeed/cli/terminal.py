@@ -13,7 +13,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from trainspeed.report.words import printable
+from trainspeed.report.units import printable
 
 UNLIMITED_WIDTH = 10_000
 

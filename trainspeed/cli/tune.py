@@ -7,14 +7,14 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from trainspeed.cli import options
-from trainspeed.config import WEEK, Config, check_real
 from trainspeed.errors import InputError
-from trainspeed.jobs.teams import under_torchrun
+from trainspeed.jobs.launch.ranks import under_torchrun
 from trainspeed.record import Run
-from trainspeed.report import takeaway, words
+from trainspeed.report import snippet, units
+from trainspeed.spec.config import WEEK, Config, check_real
 
 if TYPE_CHECKING:
-    from trainspeed.jobs.tuning import Tuning
+    from trainspeed.jobs.tune.search import Tuning
 
 HEADER = ("Recipe", "Samples/s", "Gain", "Total", "Memory", "J/sample", "Compiling")
 
@@ -36,7 +36,7 @@ def _payback_steps(run: Run, before: Run, compile_s: float | None) -> int | None
 
 
 def _rungs(tuning: Tuning) -> list[dict[str, Any]]:
-    from trainspeed.jobs.tuning import describe
+    from trainspeed.jobs.tune.search import describe
 
     named = [(f"+ {describe(t.change)}" if t.change else "start", t.run) for t in tuning.ladder if t.run]
     named += [("confirmed", tuning.confirmed)] if tuning.confirmed and tuning.confirmed.throughput else []
@@ -53,12 +53,12 @@ def _cells(rung: dict[str, Any]) -> list[str]:
     is_change = rung["rung"].startswith("+")
     payback = rung["payback_steps"]
     return [
-        f"{words.recipe(rung)}, batch {rung['batch_size']}" if rung["rung"] == "start" else rung["rung"],
-        words.number(rung["throughput"], 4),
+        f"{units.recipe(rung)}, batch {rung['batch_size']}" if rung["rung"] == "start" else rung["rung"],
+        units.number(rung["throughput"], 4),
         f"{rung['gain']:.2f} x" if is_change else "",
         f"{rung['speedup']:.2f} x",
-        words.memory(rung["peak_memory_bytes"]) if rung["peak_memory_bytes"] else "",
-        words.number(rung["joules_per_sample"]) if rung["joules_per_sample"] else "",
+        units.memory(rung["peak_memory_bytes"]) if rung["peak_memory_bytes"] else "",
+        units.number(rung["joules_per_sample"]) if rung["joules_per_sample"] else "",
         f"{rung['compile_s']:.0f} s, paid back after {payback:,} steps" if payback else "",
     ]
 
@@ -77,8 +77,8 @@ def main(args: argparse.Namespace) -> int:
     from trainspeed.cli import terminal
     from trainspeed.cli.outcome import Outcome
     from trainspeed.cli.progress import ProgressDisplay
-    from trainspeed.jobs.tuning import Tuner, describe
-    from trainspeed.jobs.workers import Launcher
+    from trainspeed.jobs.launch.workers import Launcher
+    from trainspeed.jobs.tune.search import Tuner, describe
 
     outcome = Outcome(args)
     with Launcher(args.python, debug=args.debug) as launcher, ProgressDisplay() as display:
@@ -92,7 +92,7 @@ def main(args: argparse.Namespace) -> int:
     saved = [outcome.save(run) for run in (stock.run, tuning.confirmed) if run]
     winner = tuning.ladder[-1] if tuning.holds else stock
     assert winner.run
-    advice = {"command": takeaway.command(winner.config), "code": takeaway.code(winner.run)}
+    advice = {"command": snippet.command(winner.config), "code": snippet.code(winner.run)}
     rungs, say = _rungs(tuning), terminal.warn if args.json else terminal.say
     if args.json:
         for rung in rungs:

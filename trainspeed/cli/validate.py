@@ -8,7 +8,7 @@ from pathlib import Path
 from trainspeed import paths
 from trainspeed.cli import options
 from trainspeed.errors import InputError
-from trainspeed.report.words import count
+from trainspeed.report.units import count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainspeed.cli import terminal
+from trainspeed.compare.pooling import POOL_COLUMNS, Pool, pool, why_unranked
+from trainspeed.compare.scaling import ladders
 from trainspeed.errors import InputError
 from trainspeed.record import COLUMNS, Row, Run
-from trainspeed.report import formats, site, tables, words
+from trainspeed.report import formats, site, tables, units
 from trainspeed.results import selection
-from trainspeed.results.pooling import POOL_COLUMNS, Pool, pool, why_unranked
-from trainspeed.results.scaling import ladders
 from trainspeed.results.store import Store
 
 if TYPE_CHECKING:
@@ -66,13 +66,13 @@ def _table_rows(args: argparse.Namespace, rows: Sequence[Row]) -> Sequence[Row]:
         if not fitting:
             raise InputError(f"No selected run fits: {cause}.")
         if len(fitting) < len(wanted):
-            terminal.warn(f"Left out {words.count(len(wanted) - len(fitting), 'run')}: {cause}.")
+            terminal.warn(f"Left out {units.count(len(wanted) - len(fitting), 'run')}: {cause}.")
         return fitting
     if args.view == "scaling":
         if not (found := ladders(_pools(rows))):
             raise InputError("No selected case ran on several devices. Make a ladder with `scale`.")
         if lacking := sum(ladder.one_device is None for ladder in found):
-            terminal.warn(f"No speedup for {words.count(lacking, 'case')} with no matching one-device run.")
+            terminal.warn(f"No speedup for {units.count(lacking, 'case')} with no matching one-device run.")
         return tables.ladder_rows(found)
     return rows if args.raw else [tables.pooled_row(member) for member in tables.in_order(_pools(rows))]
 

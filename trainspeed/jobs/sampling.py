@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from trainspeed import stats
-from trainspeed.config import Config
 from trainspeed.record import Sample
+from trainspeed.spec.config import Config
 from trainspeed.summary import step_times
 
 # Long enough that the idle moment after a synchronisation costs about 0.1%.

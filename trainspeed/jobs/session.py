@@ -10,15 +10,16 @@ from datetime import datetime
 from statistics import median
 from typing import Any
 
-from trainspeed.config import Config
 from trainspeed.errors import InputError, UnusableMachine
-from trainspeed.jobs import diagnosis, teams, teamwork
+from trainspeed.jobs import diagnosis, rank_checks
+from trainspeed.jobs.launch import ranks
+from trainspeed.jobs.launch.workers import Launcher, WorkerFault
 from trainspeed.jobs.observer import Observer
 from trainspeed.jobs.sampling import Sampler
 from trainspeed.jobs.telemetry import Card, Reading
-from trainspeed.jobs.workers import Launcher, WorkerFault
 from trainspeed.names import slug
-from trainspeed.registry import ModelRef
+from trainspeed.spec.config import Config
+from trainspeed.spec.registry import ModelRef
 from trainspeed.summary import step_time
 
 PROFILED_S = 0.05
@@ -27,8 +28,8 @@ PROFILED_S = 0.05
 class Session:
     def __init__(self, config: Config, launcher: Launcher, observer: Observer) -> None:
         self.observer = observer
-        is_team = (config.procs or 1) > 1 or teams.under_torchrun()
-        self.worker = teams.Team(config, launcher) if is_team else launcher.start(config.timeout)
+        is_team = (config.procs or 1) > 1 or ranks.under_torchrun()
+        self.worker = ranks.Team(config, launcher) if is_team else launcher.start(config.timeout)
         self.worker.send("open", device=config.device, threads=config.threads)
         # What the worker has reported so far.
         self.facts: dict[str, Any] = {}
@@ -45,8 +46,8 @@ class Session:
             except InputError as error:
                 raise UnusableMachine(str(error)) from error
             if "ranks" in self.facts:
-                self.facts |= teamwork.layout(self.facts["ranks"])
-            if self.facts["device_type"] == "cuda" and teams.is_first_rank():
+                self.facts |= rank_checks.layout(self.facts["ranks"])
+            if self.facts["device_type"] == "cuda" and ranks.is_first_rank():
                 self.card = Card.find(self.facts["uuid"])
             if self.card:
                 self.facts["driver"] = self.card.driver()
@@ -82,7 +83,7 @@ class Session:
     def finish(self) -> None:
         self.facts |= self.worker.call("finish", self.observer.progress)
         if "weights" in self.facts:
-            self.facts["weight_spread"] = teamwork.weight_spread(self.facts["ranks"])
+            self.facts["weight_spread"] = rank_checks.weight_spread(self.facts["ranks"])
 
     def diagnose(self, model: ModelRef, config: Config) -> None:
         """After `finish`, so that nothing here can touch the timings or the peak memory."""
@@ -101,7 +102,7 @@ class Session:
             if self.facts.get("world_size", 1) > 1:
                 self.observer.phase("Measuring communication")
                 links = self.worker.call("links", self.observer.progress, steps=self.sampler.block_steps())
-                found |= teamwork.communication(links["ranks"], step_s)
+                found |= rank_checks.communication(links["ranks"], step_s)
         except WorkerFault as fault:  # The timings stand without it.
             self.observer.notice(f"Profiling failed: {fault}.")
         self.facts |= found

@@ -7,9 +7,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from trainspeed import paths, registry
+from trainspeed import paths
 from trainspeed.errors import InputError
 from trainspeed.results.importers.source import decode, read_bytes
+from trainspeed.spec import registry
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -8,13 +8,13 @@ from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any
 
-from trainspeed import registry
-from trainspeed.config import LARGEST, TRAINING_ONLY, WHOLE_LIMITS, Config, option
 from trainspeed.errors import InputError
-from trainspeed.jobs.measurement import Case, measure
+from trainspeed.jobs.launch.workers import Launcher, WorkerFault
+from trainspeed.jobs.model_case import Case, measure
 from trainspeed.jobs.observer import SILENT, Observer
-from trainspeed.jobs.workers import Launcher, WorkerFault
 from trainspeed.record import Key, Row, Run, comparison_key
+from trainspeed.spec import registry
+from trainspeed.spec.config import LARGEST, TRAINING_ONLY, WHOLE_LIMITS, Config, option
 
 AXES = ("model", "input_size", "mode", "precision", "batch_size")
 MOST_CASES = 10_000

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from trainspeed import stats, summary
 from trainspeed.record import Run
-from trainspeed.report import words
-from trainspeed.results import physics
+from trainspeed.report import units
+from trainspeed.results import plausibility
 
 THOP_TOLERANCE = 0.05
 
@@ -22,7 +22,7 @@ def _unsteady(run: Run) -> str:
     if run.mean_step_time_s <= run.step_time_s * (1 + summary.UNSTEADY):
         return "the speed jumped between levels, so the median is a rough guide. Stop other programs, or use --repeats."
     return (
-        f"some steps stalled: total time / steps is {words.duration(run.mean_step_time_s)} "
+        f"some steps stalled: total time / steps is {units.duration(run.mean_step_time_s)} "
         f"({run.mean_step_time_s / run.step_time_s - 1:+.0%} against the median), and a long job pays that. "
         "Stop other programs, or look for periodic work in the model."
     )
@@ -37,8 +37,8 @@ def _straggler(run: Run) -> str:
     rank, times = run.details["straggler"], run.details["alone_s"]
     place = run.details["rank_details"][rank]
     return (
-        f"rank {rank} ({place['device']}, node {place['node']}) needs {words.duration(times[rank], 3)} a step "
-        f"on its own, the fastest {words.duration(min(times), 3)}, and all wait for it. Run `doctor` on that node."
+        f"rank {rank} ({place['device']}, node {place['node']}) needs {units.duration(times[rank], 3)} a step "
+        f"on its own, the fastest {units.duration(min(times), 3)}, and all wait for it. Run `doctor` on that node."
     )
 
 
@@ -64,7 +64,7 @@ _ADVICE: dict[str, Callable[[Run], str]] = {
     "host_bound": _host_bound,
     "straggler": _straggler,
     "spilled": lambda _: "more memory was in use than the card has, which is slow. Use a smaller batch.",
-    "implausible": lambda run: f"{physics.impossibility(run)}, so it is not ranked. Does the model skip work?",
+    "implausible": lambda run: f"{plausibility.impossibility(run)}, so it is not ranked. Does the model skip work?",
 }
 
 
@@ -90,4 +90,4 @@ def thop_note(run: Run) -> str | None:
     if not run.macs or run.macs_thop is None or abs(run.macs_thop / run.macs - 1) <= THOP_TOLERANCE:
         return None
     why = "misses attention and functional calls" if run.macs_thop < run.macs else "also counts normalisation"
-    return f"thop says {words.number(run.macs_thop / 1e9)}, {run.macs_thop / run.macs - 1:+.0%}: it {why}"
+    return f"thop says {units.number(run.macs_thop / 1e9)}, {run.macs_thop / run.macs - 1:+.0%}: it {why}"

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TextIO
 
 from trainspeed.record import Row
-from trainspeed.report.words import printable
+from trainspeed.report.units import printable
 from trainspeed.results.spreadsheet import guard
 
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {

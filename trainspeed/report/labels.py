@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from trainspeed import frameworks
 from trainspeed.record import AB_METHOD, OWN_METHOD, Row, minor_version
-from trainspeed.report import words
+from trainspeed.report import units
+from trainspeed.spec import frameworks
 
 METHODS = {
     OWN_METHOD: "steady state",
@@ -55,18 +55,18 @@ FACETS: dict[str, Callable[[Row], str]] = {
     "size": lambda row: f"size {row['input_size']}" if row["input_size"] else "",
     "batch": lambda row: f"batch {row['batch_size']}" if row["batch_size"] else "",
     "mode": lambda row: str(row["mode"]),
-    "recipe": lambda row: "" if row["mode"] == "loader" else words.recipe(row),
+    "recipe": lambda row: "" if row["mode"] == "loader" else units.recipe(row),
     "classes": lambda row: f"{row['num_classes']} classes" if row["num_classes"] not in (None, 10) else "",
     "optimizer": lambda row: row["optimizer"] if row["optimizer"] not in (None, "sgd") else "",
     "clip": lambda row: f"clip {row['clip']:g}" if row["clip"] else "clipped" if row["clipped"] else "",
     "pipeline": lambda row: f"{row['pipeline']} pipeline" if row["pipeline"] else "",
-    "workers": lambda row: "" if row["workers"] is None else words.count(row["workers"], "worker"),
+    "workers": lambda row: "" if row["workers"] is None else units.count(row["workers"], "worker"),
     "accumulation": lambda row: f"{row['accumulation']} batches a step" if row["accumulation"] else "",
     "devices": _devices,
     "sharing": _sharing,
     "variant": lambda row: row["variant"] or "",
     "threads": lambda row: (
-        words.count(row["threads"], "thread") if row["device_type"] == "cpu" and row["threads"] else ""
+        units.count(row["threads"], "thread") if row["device_type"] == "cpu" and row["threads"] else ""
     ),
     "software": software,
     "method": method,
@@ -77,7 +77,7 @@ SETTINGS = tuple(name for name in FACETS if name not in ("model", *SIDE_BY_SIDE)
 
 
 def describe(row: Row, facets: Sequence[str]) -> str:
-    return words.printable(", ".join(filter(None, (FACETS[name](row) for name in facets))))
+    return units.printable(", ".join(filter(None, (FACETS[name](row) for name in facets))))
 
 
 def split(rows: Sequence[Row], always: Sequence[str] = (), never: Sequence[str] = ()) -> tuple[str, list[str]]:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
+from trainspeed.compare.pooling import Pool
+from trainspeed.compare.scaling import Ladder
 from trainspeed.record import COLUMNS, Key, Row, comparison_key
-from trainspeed.report import labels, words
+from trainspeed.report import labels, units
 from trainspeed.results.importers import older_script
-from trainspeed.results.pooling import Pool
-from trainspeed.results.scaling import Ladder
 
 # What a pooled row gives as a median. In other columns it has a value only if all its runs agree.
 MEDIANS = (
@@ -63,7 +63,7 @@ def _cell(column: str, show: Callable[[Any], str] = str) -> Callable[[Row], str]
 
 
 def _range(row: Row) -> str:
-    return f"{words.number(row['throughput_min'])} to {words.number(row['throughput_max'])}" if row["runs"] > 1 else ""
+    return f"{units.number(row['throughput_min'])} to {units.number(row['throughput_max'])}" if row["runs"] > 1 else ""
 
 
 # Title, a column that the rows must have, whether it holds numbers, and its text.
@@ -74,12 +74,12 @@ _READABLE: list[tuple[str, str, bool, Callable[[Row], str]]] = [
     ("Devices per node", "speedup", True, _cell("devices_per_node")),
     ("Batch", "batch_size", True, _cell("batch_size")),
     ("Settings", "mode", False, lambda row: labels.describe(row, [*labels.SETTINGS, "threads"])),
-    ("Samples/s", "throughput", True, _cell("throughput", lambda value: words.number(value, 4))),
+    ("Samples/s", "throughput", True, _cell("throughput", lambda value: units.number(value, 4))),
     ("Speedup", "speedup", True, _cell("speedup", "{:.2f}".format)),
     ("Efficiency", "speedup", True, _cell("efficiency", "{:.0%}".format)),
     ("Range", "runs", True, _range),
     ("Runs", "runs", True, _cell("runs")),
-    ("Step ms", "step_time_s", True, _cell("step_time_s", lambda value: words.number(1000 * value, 4))),
+    ("Step ms", "step_time_s", True, _cell("step_time_s", lambda value: units.number(1000 * value, 4))),
     ("Software", "framework", False, labels.software),
     ("Method", "method", False, labels.method),
     ("Label", "label", False, _cell("label")),
@@ -104,7 +104,7 @@ def ladder_cells(ladders: Sequence[Ladder]) -> list[list[str]]:
             speedup, efficiency = ladder.speedup(rung), ladder.efficiency(rung)
             counts = (rung.key.nodes, rung.key.devices_per_node or rung.key.world_size, rung.key.batch_size)
             ratios = [f"{speedup:.2f}", f"{efficiency:.0%}"] if speedup else ["", ""]
-            cells.append([*(str(count or "") for count in counts), words.number(rung.throughput, 4), *ratios])
+            cells.append([*(str(count or "") for count in counts), units.number(rung.throughput, 4), *ratios])
     return cells
 
 

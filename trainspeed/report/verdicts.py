@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from trainspeed.config import SWITCHES
-from trainspeed.jobs.comparison import Comparison
+from trainspeed.jobs.ab.comparison import Comparison
 from trainspeed.record import Key, Run, comparison_key
-from trainspeed.report import formats, labels, words
+from trainspeed.report import formats, labels, units
+from trainspeed.spec.config import SWITCHES
 
 HEADER = ("Case", "Baseline ms", "Candidate ms", "Relative speed", "Interval", "Needs", "Pairs", "Verdict")
 NUMERIC = range(1, 7)
@@ -48,7 +48,7 @@ def cells(results: Sequence[Comparison]) -> list[list[str]]:
         [
             name(result),
             *(
-                words.number(1000 * run.step_time_s, 4) if run.step_time_s else ""
+                units.number(1000 * run.step_time_s, 4) if run.step_time_s else ""
                 for run in (result.baseline, result.candidate)
             ),
             f"{result.ratio.value:.3f}" if result.ratio else "",
@@ -62,7 +62,7 @@ def cells(results: Sequence[Comparison]) -> list[list[str]]:
 
 
 def remarks(result: Comparison) -> list[str]:
-    return [words.printable(text) for text in (result.error, *result.notes) if text]
+    return [units.printable(text) for text in (result.error, *result.notes) if text]
 
 
 def markdown(results: Sequence[Comparison]) -> str:
@@ -97,7 +97,7 @@ def _timing(run: Run) -> str:
 
 def _plain(text: str) -> str:
     """A comment is rendered as Markdown, and is also read back as plain text."""
-    return "".join(" " if char in "<>[]`*@\\|" else char for char in words.printable(text))
+    return "".join(" " if char in "<>[]`*@\\|" else char for char in units.printable(text))
 
 
 def comment(results: Sequence[Comparison]) -> str:

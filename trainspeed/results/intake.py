@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from trainspeed.compare import reference
 from trainspeed.errors import InputError
 from trainspeed.names import UNKNOWN_DEVICE, device_key
 from trainspeed.record import AB_METHOD, OWN_METHOD, Row, Run, minor_version
-from trainspeed.results import importers, physics, reference
+from trainspeed.results import importers, plausibility
 from trainspeed.results.importers import older_script
 from trainspeed.results.importers.source import NotResults, Unfinished
 from trainspeed.results.store import Store
@@ -98,7 +99,7 @@ class Ledger:
         repeats: dict[str, int] = {}
         for run in runs:
             if run.id:
-                if (checked := physics.flagged(run)) != run:
+                if (checked := plausibility.flagged(run)) != run:
                     run = checked.sealed() if run.samples else checked
                 members = run.details.get("run_ids")
                 if run.id in self.ids or (isinstance(members, list) and self.ids.issuperset(map(str, members))):
@@ -108,7 +109,7 @@ class Ledger:
                 continue
             else:
                 device_type = run.device_type or ("cuda" if reference.peaks(run.device) else None)
-                run = first = physics.checked(replace(run, device_type=device_type, **marks)).sealed()
+                run = first = plausibility.checked(replace(run, device_type=device_type, **marks)).sealed()
                 while run.id in self.ids:
                     repeats[first.id] = repeats.get(first.id, 1) + 1
                     run = replace(first, details={**first.details, "repeat": repeats[first.id]}).sealed()

@@ -8,8 +8,8 @@ from typing import Any
 
 from trainspeed.errors import InputError
 from trainspeed.names import device_key
-from trainspeed.registry import canonical_model
 from trainspeed.results.database import Database
+from trainspeed.spec.registry import canonical_model
 
 # Column -> what the user typed: one value, or several with commas between them.
 Filters = Mapping[str, str]

@@ -10,12 +10,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainspeed import privacy, registry, summary
-from trainspeed.config import MODES, PRECISIONS
+from trainspeed import privacy, summary
+from trainspeed.compare import reference
 from trainspeed.errors import InputError, StoreError
 from trainspeed.record import OWN_METHOD, Run
-from trainspeed.results import database, physics, reference, runfile
+from trainspeed.results import database, plausibility, runfile
 from trainspeed.results.store import TRACKED_SOURCES
+from trainspeed.spec import registry
+from trainspeed.spec.config import MODES, PRECISIONS
 
 SUMMARY = (
     *("step_time_s", "ci_low_s", "ci_high_s", "mean_step_time_s", "early_step_time_s", "sustained_step_time_s"),
@@ -68,7 +70,7 @@ def _count_problems(run: Run) -> Iterator[str]:
     size = min(by_size, key=lambda size: abs(size - (run.input_size or 0)))
     # Position embeddings grow with the size, and the table has only a few sizes.
     exact = size == run.input_size or len({counts.params for counts in by_size.values()}) == 1
-    if not exact and run.model in physics.SPARSE_MODELS:  # Its size is its number of tables.
+    if not exact and run.model in plausibility.SPARSE_MODELS:  # Its size is its number of tables.
         return
     if _differs(run.params, by_size[size].params, 0.05 if not exact else 1e-4 if run.source == "published" else 0):
         yield f"params is {run.params}, but the registry's {run.model} has {by_size[size].params}"
@@ -117,7 +119,7 @@ def problems(run: Run, *, own_names: bool = False) -> list[str]:
     else:
         found += _measurement_problems(run)
     # A published figure stays on record even when it is wrong, so long as it says so.
-    if (reason := physics.impossibility(run)) and not (run.source == "published" and "implausible" in run.flags):
+    if (reason := plausibility.impossibility(run)) and not (run.source == "published" and "implausible" in run.flags):
         found.append(f"it is implausible: {reason}")
     return [*found, *_count_problems(run), *_privacy_problems(run, own_names)]
 

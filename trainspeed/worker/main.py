@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from trainspeed.config import FRAMEWORK_NAMES
+from trainspeed.spec.config import FRAMEWORK_NAMES
 from trainspeed.worker import faults
 
 BACKENDS = {name: f"trainspeed.worker.{name}.backend" for name in FRAMEWORK_NAMES}

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trainspeed.config import DEFAULT_LR, Config
-from trainspeed.registry import ModelRef
+from trainspeed.spec.config import DEFAULT_LR, Config
+from trainspeed.spec.registry import ModelRef
 from trainspeed.worker import cuda_driver, host
 from trainspeed.worker.faults import FIRST_STEPS, NotTrained
 from trainspeed.worker.timing import time_block

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
+from trainspeed.compare.pooling import Pool, grouped
 from trainspeed.errors import InputError
-from trainspeed.report import labels, words
+from trainspeed.report import labels, units
 from trainspeed.report.charts import canvas
-from trainspeed.results.pooling import Pool, grouped
 
 
 def chart(pools: Sequence[Pool]) -> canvas.Chart:
@@ -36,7 +36,7 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
             panels[1].plot(batches, [(size or float("nan")) / 2**30 for size in memories], **look)
         cells.append([name])
         for batch, speed, size in zip(batches, speeds, memories, strict=True):
-            cells.append([f"batch {batch}", words.number(speed), words.memory(size) if size else ""])
+            cells.append([f"batch {batch}", units.number(speed), units.memory(size) if size else ""])
     for axes, label in zip(panels, ["Throughput (samples/s)", "Peak memory (GiB)"], strict=False):
         sizes = (pool.key.batch_size or 1 for series in chosen for pool in series)
         canvas.doubling_axis(axes, sizes, "Batch size (samples per device)")

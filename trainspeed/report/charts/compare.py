@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from trainspeed.compare.neighbours import nearest
+from trainspeed.compare.pooling import Pool, grouped
 from trainspeed.errors import InputError
 from trainspeed.names import device_key
 from trainspeed.record import Key
-from trainspeed.report import labels, words
+from trainspeed.report import labels, units
 from trainspeed.report.charts import bars
 from trainspeed.report.charts.bars import Bar, Panel
 from trainspeed.report.charts.canvas import Chart
 from trainspeed.results import selection
-from trainspeed.results.neighbours import nearest
-from trainspeed.results.pooling import Pool, grouped
 
 # The most panels and bars: without a filter, and with one.
 OVERVIEW, FILTERED = (5, 32), (16, 90)
@@ -55,7 +55,7 @@ def _baseline_key(text: str, pools: Sequence[Pool]) -> str:
 
 def _bar(pool: Pool, label: str, base: Pool | None) -> Bar:
     unit = base.throughput if base else 1.0
-    text = f"{pool.throughput / unit:.2f} x" if base else words.number(pool.throughput)
+    text = f"{pool.throughput / unit:.2f} x" if base else units.number(pool.throughput)
     if base and base.key.batch_size != pool.key.batch_size:
         text += f" (against batch {base.key.batch_size})"
     if base and base.key.framework != pool.key.framework:
@@ -71,7 +71,7 @@ def chart(pools: Sequence[Pool], filtered: bool, baseline: str | None = None) ->
         with_base = [case for case in cases if base_key in {pool.key.device for pool in case}]
         comparable = [case for case in with_base if len(case) > 1] or with_base
         if len(comparable) < len(cases):
-            notes.append(f"Left out {words.count(len(cases) - len(comparable), 'case')} with no ratio to the baseline.")
+            notes.append(f"Left out {units.count(len(cases) - len(comparable), 'case')} with no ratio to the baseline.")
         cases = comparable
     chosen = _panels(cases, *(FILTERED if filtered else OVERVIEW), merge=not base_key)
     panels, cells = [], []
@@ -88,17 +88,17 @@ def chart(pools: Sequence[Pool], filtered: bool, baseline: str | None = None) ->
         panels.append(Panel(title, drawn))
         cells.append([title])
         for pool, bar in zip(members, drawn, strict=True):
-            spread = " to ".join(map(words.number, pool.range)) if len(pool.rows) > 1 else ""
+            spread = " to ".join(map(units.number, pool.range)) if len(pool.rows) > 1 else ""
             ratio = [f"{bar.value:.2f} x"] if base_key else []
-            cells.append([bar.label, words.number(pool.throughput), spread, str(len(pool.rows)), *ratio])
+            cells.append([bar.label, units.number(pool.throughput), spread, str(len(pool.rows)), *ratio])
     shown = {id(pool) for members in chosen for pool in members}
     if hidden := [pool for case in cases for pool in case if id(pool) not in shown]:
         models = selection.listing({pool.row["model"] for pool in hidden})
-        notes.append(f"Left out {words.count(len(hidden), 'result')}, of {models}. Choose with -m, -s or --device.")
+        notes.append(f"Left out {units.count(len(hidden), 'result')}, of {models}. Choose with -m, -s or --device.")
     axis = "Throughput (samples/s)"
     if base_key:
         name = next(labels.device(pool.row) for pool in pools if pool.key.device == base_key)
-        axis = words.printable(f"Throughput relative to {name} (ratio)")
+        axis = units.printable(f"Throughput relative to {name} (ratio)")
     footnote = "Longer is faster. A line spans the pooled runs, or a single run's 95% interval."
     footnote += f" {len(shown)} of {len(pools)} results shown." * (len(shown) < len(pools))
     figure = bars.draw(panels, axis, footnote, reference=1.0 if base_key else None)

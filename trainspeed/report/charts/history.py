@@ -8,11 +8,11 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
+from trainspeed.compare.pooling import Pool, grouped, interval
 from trainspeed.errors import InputError
 from trainspeed.record import Row
-from trainspeed.report import labels, words
+from trainspeed.report import labels, units
 from trainspeed.report.charts import canvas
-from trainspeed.results.pooling import Pool, grouped, interval
 
 MOST_TICKS, MOST_LISTED = 16, 15
 
@@ -43,10 +43,10 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
         marker = canvas.LINES[index % len(canvas.LINES)][0]
         axes.plot(own, [speeds[p] for p in own], marker, color=canvas.COLOURS[0], label=canvas.shorten(version, 30))
     axes.vlines(places, *zip(*map(interval, rows), strict=True), color=canvas.COLOURS[0], label="95% interval")
-    axes.axhline(start, color=canvas.INK, linestyle="--", linewidth=0.9, label=f"first {words.count(few, 'run')}")
+    axes.axhline(start, color=canvas.INK, linestyle="--", linewidth=0.9, label=f"first {units.count(few, 'run')}")
     ticks = places[:: -math.ceil(len(rows) / MOST_TICKS)][::-1]
     names = [f"{rows[t]['created_at'][:10]} {canvas.shorten(rows[t]['label'] or '', 20)}".strip() for t in ticks]
-    axes.set_xticks(ticks, map(words.printable, names), rotation=40, ha="right", rotation_mode="anchor")
+    axes.set_xticks(ticks, map(units.printable, names), rotation=40, ha="right", rotation_mode="anchor")
     low, high = axes.get_ylim()
     axes.set_ylim(max(0, min(low, 0.97 * start)), max(high, 1.03 * start))
     title = labels.describe(rows[-1], [name for name in labels.FACETS if name != "software"])
@@ -59,12 +59,17 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
     change.set_ylabel("Change from the first runs (%)")
     figure.legend(loc="outside lower left", ncols=5)
     cells = [
-        [row["created_at"][:16].replace("T", " "), row["label"] or "", words.number(speed), f"{speed / start - 1:+.1%}"]
+        [
+            row["created_at"][:16].replace("T", " "),
+            row["label"] or "",
+            units.number(speed),
+            f"{speed / start - 1:+.1%}",
+        ]
         for row, speed in zip(rows[-MOST_LISTED:], speeds[-MOST_LISTED:], strict=True)
     ]
-    notes = [f"{title}: {words.count(len(rows), 'run')}, the last {few} {latest / start - 1:+.1%} on the first {few}."]
+    notes = [f"{title}: {units.count(len(rows), 'run')}, the last {few} {latest / start - 1:+.1%} on the first {few}."]
     if cases > 1:
         notes.append(
-            f"Left out {words.count(cases - 1, 'case')} with no more runs. Choose with -m, -b, -s or --device."
+            f"Left out {units.count(cases - 1, 'case')} with no more runs. Choose with -m, -b, -s or --device."
         )
     return canvas.Chart(figure, ["Date (UTC)", "Label", "Samples/s", "Change"], cells, (2, 3), notes)

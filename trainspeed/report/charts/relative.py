@@ -7,7 +7,7 @@ from statistics import median
 
 from trainspeed.errors import InputError
 from trainspeed.record import Row, comparison_key
-from trainspeed.report import labels, words
+from trainspeed.report import labels, units
 from trainspeed.report.charts import bars
 from trainspeed.report.charts.canvas import Chart
 
@@ -39,7 +39,7 @@ def chart(rows: Sequence[Row]) -> Chart:
             # Ratios without an interval of their own are pooled, so that their range shows the noise.
             case = candidate["pair_id"] if candidate["ratio_high"] else comparison_key(candidate)
             group = f"{title}{' in loading' * (candidate['mode'] == 'loader')}, device {labels.device(candidate)}"
-            panels.setdefault(words.printable(group), {}).setdefault(case, []).append((baseline, candidate))
+            panels.setdefault(units.printable(group), {}).setdefault(case, []).append((baseline, candidate))
     if not panels:
         raise InputError("The selected runs hold no pair. Make one with `ab`, or `import` a Speed stats comment.")
     drawn, cells, room = [], [], MOST_BARS
@@ -60,5 +60,5 @@ def chart(rows: Sequence[Row]) -> Chart:
         "Above 1, the first named is faster. A line spans a comparison's interval, or the range of several pairs."
     )
     figure = bars.draw(drawn, "Relative speed (baseline time / candidate time)", footnote, reference=1.0)
-    notes = [f"Left out {words.count(left_out, 'older case')}. Choose with -m or --device."] if left_out else []
+    notes = [f"Left out {units.count(left_out, 'older case')}. Choose with -m or --device."] if left_out else []
     return Chart(figure, ["Case", "Relative speed", "Interval or range"], cells, (1, 2), notes)

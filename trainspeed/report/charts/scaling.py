@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from trainspeed.compare.pooling import Pool
+from trainspeed.compare.scaling import Ladder, ladders
 from trainspeed.errors import InputError
-from trainspeed.report import labels, tables, words
+from trainspeed.report import labels, tables, units
 from trainspeed.report.charts import canvas
-from trainspeed.results.pooling import Pool
-from trainspeed.results.scaling import Ladder, ladders
 
 MOST_PANELS, MOST_LINES = 4, 6
 
@@ -55,7 +55,7 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
         _panel(figure.add_subplot(rows, columns, index + 1), group, styles)
     notes = []
     if len(whole) < len(every):
-        notes.append(f"Left out {words.count(len(every) - len(whole), 'case')} with no matching one-device run.")
+        notes.append(f"Left out {units.count(len(every) - len(whole), 'case')} with no matching one-device run.")
     if len(shown) < len(whole):
-        notes.append(f"Left out {words.count(len(whole) - len(shown), 'ladder')}. Choose with -m, -b or --device.")
+        notes.append(f"Left out {units.count(len(whole) - len(shown), 'ladder')}. Choose with -m, -b or --device.")
     return canvas.Chart(figure, tables.LADDER_HEADER, tables.ladder_cells(shown), range(6), notes)

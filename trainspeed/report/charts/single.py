@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from trainspeed import summary
 from trainspeed.errors import InputError
 from trainspeed.record import Run
-from trainspeed.report import labels, words
+from trainspeed.report import labels, units
 from trainspeed.report.charts import canvas
 
 
@@ -25,12 +25,12 @@ def chart(run: Run) -> canvas.Chart:
         axes.plot(moments, times, ".-", color=canvas.COLOURS[0], linewidth=0.6, label=None if offset else "blocks")
         offset = moments[-1]
         figures = [min(times), 1000 * summary.step_time(samples).value, max(times)]
-        cells.append([str(number), str(len(samples)), *(words.number(value, 4) for value in figures)])
-    axes.axhline(1000 * run.step_time_s, color=canvas.INK, label=f"step time, {words.duration(run.step_time_s)}")
+        cells.append([str(number), str(len(samples)), *(units.number(value, 4) for value in figures)])
+    axes.axhline(1000 * run.step_time_s, color=canvas.INK, label=f"step time, {units.duration(run.step_time_s)}")
     if run.ci_low_s and run.ci_high_s:
         axes.axhspan(1000 * run.ci_low_s, 1000 * run.ci_high_s, color="#dddddd", zorder=0, label="95% interval")
     mean = summary.mean_step_time(run.samples)
-    axes.axhline(1000 * mean, color=canvas.COLOURS[5], linestyle="--", label=f"total / steps, {words.duration(mean)}")
+    axes.axhline(1000 * mean, color=canvas.COLOURS[5], linestyle="--", label=f"total / steps, {units.duration(mean)}")
     # At least ±3%, so that a steady run looks steady.
     low, high = axes.get_ylim()
     axes.set_ylim(max(0, min(low, 970 * run.step_time_s)), max(high, 1030 * run.step_time_s))

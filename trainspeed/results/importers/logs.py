@@ -6,12 +6,12 @@ import re
 from datetime import datetime, timezone
 
 from trainspeed import summary
+from trainspeed.compare import reference
 from trainspeed.errors import InputError
 from trainspeed.record import Run, timestamp
-from trainspeed.registry import canonical_model, registered
-from trainspeed.results import reference
 from trainspeed.results.importers import older_script
 from trainspeed.results.importers.source import Source, Unfinished
+from trainspeed.spec.registry import canonical_model, registered
 
 _START = re.compile(r"\s*(1\d{9}\.\d+)[ \t]*$", re.MULTILINE)
 _STEP = re.compile(r"^[ \t]*(?:Epoch \[\d+/\d+\], )?Step: \[(\d{1,9})/(\d{1,9})\]", re.MULTILINE)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from trainspeed.config import SWITCHES
 from trainspeed.record import Run
 from trainspeed.results.importers.source import Source
+from trainspeed.spec.config import SWITCHES
 
 # Its PARAMs/MB and FLOPs columns are counts divided by this.
 UNIT = 2**20

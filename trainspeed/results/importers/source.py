@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from trainspeed.compare import reference
 from trainspeed.errors import InputError
 from trainspeed.names import UNKNOWN_DEVICE
-from trainspeed.results import reference
 
 MAX_BYTES = 64 * 2**20
 MAX_ROWS = 200_000

@@ -10,11 +10,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from trainspeed import summary
-from trainspeed.config import PRECISIONS, SWITCHES
 from trainspeed.record import COLUMNS, Run
-from trainspeed.registry import canonical_model
 from trainspeed.results.importers.source import MAX_ROWS, Source
 from trainspeed.results.importers.tables import framework_name
+from trainspeed.spec.config import PRECISIONS, SWITCHES
+from trainspeed.spec.registry import canonical_model
 
 _NUMBER = r"\d{1,12}(?:\.\d{1,12})?"
 _TIMING = re.compile(

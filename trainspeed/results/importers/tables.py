@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from trainspeed import summary
-from trainspeed.config import PRECISIONS
+from trainspeed.compare import reference
 from trainspeed.record import Run
-from trainspeed.registry import canonical_model, registered
-from trainspeed.results import reference
 from trainspeed.results.importers import exports, older_script
 from trainspeed.results.importers.grid import Layout, Record, find_tables, fold
 from trainspeed.results.importers.source import NotResults, Source
+from trainspeed.spec.config import PRECISIONS
+from trainspeed.spec.registry import canonical_model, registered
 
 
 def _headers(*plain: str, **aliases: str) -> dict[str, str]:

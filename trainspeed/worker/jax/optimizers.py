@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from trainspeed.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS, Config
+from trainspeed.spec.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS, Config
 
 Tree = dict[str, jax.Array]
 BETAS, EPSILON = (0.9, 0.999), 1e-8

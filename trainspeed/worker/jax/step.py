@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from trainspeed.config import Config
-from trainspeed.registry import ModelRef
+from trainspeed.spec.config import Config
+from trainspeed.spec.registry import ModelRef
 from trainspeed.worker.jax import optimizers
 from trainspeed.worker.jax.layers import Layers
 from trainspeed.worker.jax.optimizers import Tree

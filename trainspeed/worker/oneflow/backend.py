@@ -13,10 +13,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from trainspeed.config import Config
 from trainspeed.errors import InputError
-from trainspeed.frameworks import FRAMEWORKS
-from trainspeed.registry import ModelRef
+from trainspeed.spec.config import Config
+from trainspeed.spec.frameworks import FRAMEWORKS
+from trainspeed.spec.registry import ModelRef
 from trainspeed.worker import cuda_driver, faults, host, numpy_backend
 from trainspeed.worker.loader.requests import LoaderRequests
 

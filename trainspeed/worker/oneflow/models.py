@@ -8,8 +8,8 @@ import flowvision
 import oneflow as flow
 from oneflow import nn
 
-from trainspeed.config import Config
-from trainspeed.registry import ModelRef
+from trainspeed.spec.config import Config
+from trainspeed.spec.registry import ModelRef
 
 
 def build(ref: ModelRef, num_classes: int) -> Any:

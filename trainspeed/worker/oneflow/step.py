@@ -9,9 +9,9 @@ import numpy as np
 import oneflow as flow
 from oneflow import nn
 
-from trainspeed.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS, Config
 from trainspeed.errors import InputError
-from trainspeed.registry import ModelRef
+from trainspeed.spec.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS, Config
+from trainspeed.spec.registry import ModelRef
 from trainspeed.worker import start_arrays, timing
 from trainspeed.worker.oneflow import models
 

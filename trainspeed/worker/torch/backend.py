@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from trainspeed.config import Config
 from trainspeed.errors import InputError
-from trainspeed.registry import ModelRef
+from trainspeed.spec.config import Config
+from trainspeed.spec.registry import ModelRef
 from trainspeed.worker import faults, host
 from trainspeed.worker.faults import NotTrained, PartFailed
 from trainspeed.worker.loader.requests import LoaderRequests

@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainspeed.accelerate import rewrites
-from trainspeed.config import Config
 from trainspeed.errors import InputError
+from trainspeed.spec.config import Config
 from trainspeed.worker import faults
 from trainspeed.worker.torch.model_file import Workload, call
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trainspeed.config import OPTIMIZERS, WHOLE_LIMITS, check_whole
 from trainspeed.errors import InputError
-from trainspeed.registry import ModelRef
+from trainspeed.spec.config import OPTIMIZERS, WHOLE_LIMITS, check_whole
+from trainspeed.spec.registry import ModelRef
 from trainspeed.worker import faults
 
 DEFAULT_SIZE = 224

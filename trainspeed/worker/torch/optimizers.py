@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from trainspeed.config import DEFAULT_LR, SGD_OPTIONS, Config
+from trainspeed.spec.config import DEFAULT_LR, SGD_OPTIONS, Config
 from trainspeed.worker.faults import NotTrained, PartFailed
 from trainspeed.worker.torch.model_file import Workload
 

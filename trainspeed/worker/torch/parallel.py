@@ -15,8 +15,8 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainspeed.config import Config
 from trainspeed.errors import InputError
+from trainspeed.spec.config import Config
 from trainspeed.worker import timing
 
 # A block with at least so many parameters is sharded, and gathered, on its own.

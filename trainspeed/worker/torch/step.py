@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from trainspeed.accelerate import rewrites
-from trainspeed.config import Config
+from trainspeed.spec.config import Config
 from trainspeed.worker.faults import NotTrained
 from trainspeed.worker.torch import parallel
 from trainspeed.worker.torch.model_file import Workload, call, tensors

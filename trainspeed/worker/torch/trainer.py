@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trainspeed.config import PARALLEL_ONLY, SWITCHES, Config
+from trainspeed.spec.config import PARALLEL_ONLY, SWITCHES, Config
 from trainspeed.worker import faults
 from trainspeed.worker.faults import NotTrained, PartFailed
 from trainspeed.worker.timing import time_block

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainspeed.config import Config
+from trainspeed.spec.config import Config
 from trainspeed.worker.torch.evidence import spaced_values
 from trainspeed.worker.torch.model_file import Workload, call, tensors
 from trainspeed.worker.torch.step import Step

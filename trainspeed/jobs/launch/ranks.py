@@ -16,10 +16,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from trainspeed.config import Config
-from trainspeed.jobs import ranks
-from trainspeed.jobs.ranks import Report
-from trainspeed.jobs.workers import TICK_S, Launcher, Worker, WorkerFault
+from trainspeed.jobs.launch import rank_faults
+from trainspeed.jobs.launch.rank_faults import Report
+from trainspeed.jobs.launch.workers import TICK_S, Launcher, Worker, WorkerFault
+from trainspeed.spec.config import Config
 
 # After the first fault, the other ranks have this long to report theirs: the first may be only a victim.
 GRACE_S = 1.0
@@ -113,9 +113,9 @@ class Team:
             self._relay.turn += 1
         own = self._own_reports(timeout, tick)
         reports = self._exchange(own, timeout, tick) if self._relay else [own[rank] for rank in range(self.size)]
-        if error := ranks.failure(reports, op, timeout):
+        if error := rank_faults.failure(reports, op, timeout):
             raise error
-        result = ranks.merge([report["result"] for report in reports if report])
+        result = rank_faults.merge([report["result"] for report in reports if report])
         if op == "open":
             joined = self.call("join", tick, world_size=self.size, meeting=self._meeting, timeout=self.timeout)
             result |= {"backend": joined["backend"], "world_size": self.size}
@@ -128,7 +128,7 @@ class Team:
             if time.monotonic() > give_up_at or any(worker.is_overdue(timeout) for worker in waiting.values()):
                 return reports | {rank: {"stuck": worker.progress()} for rank, worker in waiting.items()}
             for rank, worker in waiting.items():
-                if report := ranks.poll(worker, TICK_S / len(waiting)):
+                if report := rank_faults.poll(worker, TICK_S / len(waiting)):
                     reports[rank] = report
             if len(reports) < len(self._workers):
                 if any("fault" in report for report in reports.values()) or self._is_alarmed():

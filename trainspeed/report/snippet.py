@@ -6,8 +6,8 @@ import shlex
 import textwrap
 
 from trainspeed import paths
-from trainspeed.config import SWITCHES, Config, option
 from trainspeed.record import Run
+from trainspeed.spec.config import SWITCHES, Config, option
 
 SHOWN_IF_CHANGED = ("num_classes", "mode", "device", "threads", "optimizer", "lr", "clip")
 OPTIMIZERS = {

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from trainspeed.config import SWITCHES, Config
+from trainspeed.jobs.launch.workers import Launcher
 from trainspeed.jobs.observer import SILENT, Observer
-from trainspeed.jobs.workers import Launcher
-from trainspeed.registry import ModelRef
+from trainspeed.spec.config import SWITCHES, Config
+from trainspeed.spec.registry import ModelRef
 
 # Relative distances that always pass. Rounding alone moves some models further than this, so a distance
 # also passes up to ROUNDING_FACTOR times that between the eager model at this precision and in fp32.

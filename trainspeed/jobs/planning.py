@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from trainspeed.config import PARALLEL_ONLY, SWITCHES, Config, option
 from trainspeed.errors import InputError
-from trainspeed.frameworks import FRAMEWORKS
+from trainspeed.spec.config import PARALLEL_ONLY, SWITCHES, Config, option
+from trainspeed.spec.frameworks import FRAMEWORKS
 
 
 def obstacle(part: str, config: Config, machine: Mapping[str, Any]) -> str | None:

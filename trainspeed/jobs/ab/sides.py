@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainspeed import frameworks, privacy, registry
-from trainspeed.config import TRAINING_ONLY, Config, check_whole
+from trainspeed import privacy
 from trainspeed.errors import InputError
-from trainspeed.jobs import feeding, sweep
+from trainspeed.jobs import loader_case, sweep
+from trainspeed.spec import frameworks, registry
+from trainspeed.spec.config import TRAINING_ONLY, Config, check_whole
 
 LOADER_KEYS = ("workers", "pipeline", "data")
 # The comparison itself decides these, for both sides alike.
@@ -24,7 +25,7 @@ def is_variable(key: str) -> bool:
 @dataclass(frozen=True)
 class Side:
     config: Config
-    feed: feeding.Feed | None = None
+    feed: loader_case.Feed | None = None
     python: str | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
 
@@ -40,11 +41,11 @@ class Side:
         environment = {name: str(settings.pop(name)) for name in list(settings) if is_variable(name)}
         python, feed = settings.pop("python", None), None
         if loader := {name: settings.pop(name) for name in LOADER_KEYS if name in settings}:
-            feed = feeding.Feed(**{"workers": 1, **loader})
-            check_whole("workers", feed.workers, 0, feeding.MOST_WORKERS)
-            if not isinstance(feed.pipeline, str) or feed.pipeline not in feeding.PIPELINES:
-                raise InputError(f"pipeline must be one of {', '.join(feeding.PIPELINES)}, not {feed.pipeline!r}.")
-            settings.setdefault("batch_size", feeding.PIPELINES[feed.pipeline])
+            feed = loader_case.Feed(**{"workers": 1, **loader})
+            check_whole("workers", feed.workers, 0, loader_case.MOST_WORKERS)
+            if not isinstance(feed.pipeline, str) or feed.pipeline not in loader_case.PIPELINES:
+                raise InputError(f"pipeline must be one of {', '.join(loader_case.PIPELINES)}, not {feed.pipeline!r}.")
+            settings.setdefault("batch_size", loader_case.PIPELINES[feed.pipeline])
         planned = sweep.Planned.of(settings)
         if planned.wants_largest:
             raise InputError("`ab` needs a fixed batch size, not max.")

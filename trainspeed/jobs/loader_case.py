@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainspeed import frameworks, paths, privacy, summary
-from trainspeed.config import Config
-from trainspeed.jobs.assembly import base_run, failed
+from trainspeed import paths, privacy, summary
+from trainspeed.jobs.launch.workers import Launcher, Worker, WorkerFault
 from trainspeed.jobs.observer import SILENT, Observer
+from trainspeed.jobs.run_record import base_run, failed
 from trainspeed.jobs.sampling import Sampler, stop_reason
-from trainspeed.jobs.workers import Launcher, Worker, WorkerFault
 from trainspeed.record import Run
+from trainspeed.spec import frameworks
+from trainspeed.spec.config import Config
 
 # Each pipeline's default batch size.
 PIPELINES = {"basic": 64, "swin": 32}

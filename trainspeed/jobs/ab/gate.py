@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from trainspeed import stats
-from trainspeed.config import check_real
+from trainspeed.spec.config import check_real
 from trainspeed.stats import Estimate
 
 ERROR_RATE = 0.05

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from trainspeed import paths
 from trainspeed.errors import InputError, TrainspeedError
-from trainspeed.frameworks import FRAMEWORKS
+from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.worker.faults import without_colours
 from trainspeed.worker.main import read_messages, write_message
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainspeed.config import WHOLE_LIMITS, Config
+from trainspeed.compare.pooling import interval
 from trainspeed.errors import InputError
-from trainspeed.jobs import recipe
-from trainspeed.jobs.equivalence import Referee
-from trainspeed.jobs.measurement import Case, measure
+from trainspeed.jobs import planning
+from trainspeed.jobs.launch.workers import Launcher, WorkerFault
+from trainspeed.jobs.model_case import Case, measure
 from trainspeed.jobs.observer import SILENT, Observer
-from trainspeed.jobs.workers import Launcher, WorkerFault
+from trainspeed.jobs.tune.equivalence import Referee
 from trainspeed.record import Run
-from trainspeed.results.pooling import interval
+from trainspeed.spec.config import WHOLE_LIMITS, Config
 
 SMALLEST_GAIN = 1.02
 TRIAL_S, CONFIRM_S = 2.0, 5.0
@@ -121,7 +121,7 @@ class Tuner:
         facts = self.case.counts | self.case.machine
         if part == "fused_optimizer" and not (self.asked.optimizer or facts["default_optimizer"]):
             return False
-        return getattr(self.asked, part) is None and not recipe.obstacle(part, self.asked, facts)
+        return getattr(self.asked, part) is None and not planning.obstacle(part, self.asked, facts)
 
     def _changes(self) -> Iterator[Change]:
         """Cheap and promising first. It reads the ladder as it goes, so each change builds on the best so far."""

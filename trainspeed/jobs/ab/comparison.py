@@ -12,13 +12,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from trainspeed import summary
-from trainspeed.gate import FEWEST_PAIRS, Gate
-from trainspeed.jobs import same_start
-from trainspeed.jobs.feeding import LoaderCase
-from trainspeed.jobs.measurement import Case
+from trainspeed.jobs.ab import first_loss
+from trainspeed.jobs.ab.gate import FEWEST_PAIRS, Gate
+from trainspeed.jobs.ab.sides import Side
+from trainspeed.jobs.launch.workers import Launcher, WorkerFault
+from trainspeed.jobs.loader_case import LoaderCase
+from trainspeed.jobs.model_case import Case
 from trainspeed.jobs.observer import SILENT, Observer
-from trainspeed.jobs.sides import Side
-from trainspeed.jobs.workers import Launcher, WorkerFault
 from trainspeed.record import AB_METHOD, Run
 from trainspeed.stats import Estimate
 
@@ -81,15 +81,15 @@ class _Duel:
             return
         for index in range(2):
             self._case(index).plan()
-        if not same_start.is_one_workload(self.cases):
+        if not first_loss.is_one_workload(self.cases):
             return
         self.observer.phase("Comparing first losses")
         name = "start.npz" if any(side.config.framework == "oneflow" for side in self.sides) else "start"
         losses = []
         for index in range(2):
             self.cases[index].start_file = os.path.join(folder, name)
-            losses += same_start.first_losses(self._case(index))
-        self.doubt = same_start.judge(self.cases, losses)
+            losses += first_loss.first_losses(self._case(index))
+        self.doubt = first_loss.judge(self.cases, losses)
 
     def add_pair(self, pair_s: float) -> None:
         first, second = (0, 1) if len(self.times) % 2 == 0 else (1, 0)

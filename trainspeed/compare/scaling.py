@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from trainspeed.compare.pooling import Pool, grouped, pool
 from trainspeed.record import Key, Row
-from trainspeed.results.pooling import Pool, grouped, pool
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from trainspeed.config import PARALLEL_ONLY, SWITCHES
-from trainspeed.jobs.measurement import Case
-from trainspeed.jobs.workers import Launcher, WorkerFault
+from trainspeed.jobs.launch.workers import Launcher, WorkerFault
+from trainspeed.jobs.model_case import Case
+from trainspeed.spec.config import PARALLEL_ONLY, SWITCHES
 
 # How far the first losses may differ, by the lower precision of the two sides.
 LOSS_TOLERANCE = {"fp32": 1e-4, "stock": 5e-3, "tf32": 5e-3, "fp16": 1e-2, "bf16": 3e-2}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from trainspeed.compare.neighbours import Neighbours
+from trainspeed.compare.pooling import Pool
 from trainspeed.record import OWN_METHOD, Run, comparison_key
-from trainspeed.report import labels, words
-from trainspeed.results.neighbours import Neighbours
-from trainspeed.results.pooling import Pool
+from trainspeed.report import labels, units
 
 FAR_OFF = 0.1
 MOST_CARDS = 5
@@ -48,8 +48,8 @@ def _causes(run: Run, others: list[Pool], slower: bool) -> str:
 
 def _same_card(run: Run, pools: list[Pool], speed: float) -> Iterator[tuple[str, str]]:
     low, high = min(pool.range[0] for pool in pools), max(pool.range[1] for pool in pools)
-    known = " to ".join(dict.fromkeys(words.number(value) for value in (low, high)))
-    runs = words.count(sum(len(pool.rows) for pool in pools), "run")
+    known = " to ".join(dict.fromkeys(units.number(value) for value in (low, high)))
+    runs = units.count(sum(len(pool.rows) for pool in pools), "run")
     off = speed / low - 1 if speed < low else max(0.0, speed / high - 1)
     verdict = "in line" if abs(off) <= FAR_OFF else f"{abs(off):.0%} {'slower' if off < 0 else 'faster'}"
     notes = {_differences(run, pool) for pool in pools}
@@ -66,7 +66,7 @@ def lines(run: Run, near: Neighbours) -> Iterator[tuple[str, str]]:
         yield from _same_card(run, near.same_card, speed)
     closest = sorted(near.other_cards, key=lambda pool: max(pool.throughput / speed, speed / pool.throughput))
     for index, other in enumerate(sorted(closest[:MOST_CARDS], key=lambda pool: -pool.throughput)):
-        text = f"yours is {words.number(speed / other.throughput)} x {labels.device(other.row)}"
+        text = f"yours is {units.number(speed / other.throughput)} x {labels.device(other.row)}"
         yield "" if index else "Other devices", text + _differences(run, other)
     if near.stock_recipe:
         yield "Against stock", f"{speed / near.stock_recipe.throughput:.2f} x the stock run on this device"

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainspeed.config import PRECISIONS, SWITCHES, Config, option
 from trainspeed.errors import InputError
-from trainspeed.registry import ModelRef
+from trainspeed.spec.config import PRECISIONS, SWITCHES, Config, option
+from trainspeed.spec.registry import ModelRef
 
 TORCHVISION_FILES = ("classifier.py", "auxiliary_heads.py", "vit.py", "maxvit.py")
 _PYTORCH_ONLY = ("accumulation", "compression", "sync_bn", "profile")

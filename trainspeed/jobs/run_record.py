@@ -11,16 +11,17 @@ from typing import Any
 
 import trainspeed
 from trainspeed import privacy, summary
-from trainspeed.config import Config
-from trainspeed.frameworks import FRAMEWORKS
-from trainspeed.jobs import recipe, teams, telemetry
+from trainspeed.jobs import planning, telemetry
+from trainspeed.jobs.launch import ranks
+from trainspeed.jobs.launch.workers import WorkerFault
 from trainspeed.jobs.sampling import stop_reason
 from trainspeed.jobs.session import Session
-from trainspeed.jobs.workers import WorkerFault
 from trainspeed.names import UNKNOWN_DEVICE, canonical_device
 from trainspeed.record import COLUMNS, Run, timestamp
-from trainspeed.registry import ModelRef
-from trainspeed.results import physics
+from trainspeed.results import plausibility
+from trainspeed.spec.config import Config
+from trainspeed.spec.frameworks import FRAMEWORKS
+from trainspeed.spec.registry import ModelRef
 
 DETAILS = (
     "cores",
@@ -59,17 +60,17 @@ def assemble(
     for session in sessions[:1]:
         known |= session.facts
     known |= {
-        "precision": recipe.effective_precision(config.precision, known),
+        "precision": planning.effective_precision(config.precision, known),
         "model": model.name,
         "model_hash": model.content_hash,
         "clipped": bool(config.clip) if config.mode == "train" else None,
         "flags": ("fallback",) if fallbacks else (),
         "fallbacks": {part: scrub(reason) for part, reason in fallbacks.items()},
     }
-    run = base_run(teams.planned_layout(config) | known)
+    run = base_run(ranks.planned_layout(config) | known)
     if fault:
         return failed(run, fault, scrub(str(fault)))
-    return physics.checked(_with_measurements(_with_telemetry(run, sessions), sessions)).sealed()
+    return plausibility.checked(_with_measurements(_with_telemetry(run, sessions), sessions)).sealed()
 
 
 def base_run(facts: Mapping[str, Any]) -> Run:

@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import asdict, replace
 from typing import Any
 
-from trainspeed import frameworks, registry
-from trainspeed.config import SWITCHES, Config, option
 from trainspeed.errors import InputError, UnusableMachine
-from trainspeed.jobs import recipe
-from trainspeed.jobs.assembly import assemble
+from trainspeed.jobs import planning
+from trainspeed.jobs.launch.ranks import under_torchrun
+from trainspeed.jobs.launch.workers import Launcher, WorkerFault
 from trainspeed.jobs.observer import SILENT, Observer
+from trainspeed.jobs.run_record import assemble
 from trainspeed.jobs.session import Session
-from trainspeed.jobs.teams import under_torchrun
-from trainspeed.jobs.workers import Launcher, WorkerFault
 from trainspeed.record import Key, Run, comparison_key
-from trainspeed.registry import ModelRef
+from trainspeed.spec import frameworks, registry
+from trainspeed.spec.config import SWITCHES, Config, option
+from trainspeed.spec.registry import ModelRef
 
 
 def inspect(model: ModelRef, config: Config, launcher: Launcher, observer: Observer = SILENT) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class Case:
         if reason := self.machine["cpu_reason"]:
             self.observer.notice(f"Running on the CPU: {reason}.")
         size = self.counts.get("input_size") or self.asked.input_size or self.model.size
-        self.config = replace(recipe.resolve(self.asked, self.counts | self.machine, self.fallbacks), input_size=size)
+        self.config = replace(planning.resolve(self.asked, self.counts | self.machine, self.fallbacks), input_size=size)
 
     def plan(self, machine: dict[str, Any] | None = None) -> None:
         """Decides `config` without running it. Known facts of the machine spare opening its device."""

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainspeed.config import Config
 from trainspeed.jobs import telemetry
-from trainspeed.jobs.workers import Launcher
+from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.spec.config import Config
 
 SLOWING_VARIABLES = {
     "CUDA_LAUNCH_BLOCKING": "1",

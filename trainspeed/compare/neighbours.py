@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from trainspeed.record import Key, Run, comparison_key
-from trainspeed.results.pooling import POOL_COLUMNS, Pool, pool
-from trainspeed.results.store import Store
+from trainspeed.compare.pooling import Pool, pool
+from trainspeed.record import Key, Row, Run, comparison_key
 
 
 @dataclass
@@ -32,10 +32,14 @@ def nearest(pools: Sequence[Pool], key: Key) -> Pool:
     return min(pools, key=distance)
 
 
-def find(run: Run, store: Store, without: Collection[str] = ()) -> Neighbours:
-    key, found = comparison_key(run.row()), Neighbours()
+def candidates(run: Run) -> dict[str, list[Any]]:
+    """Narrows a database to the rows that `find` needs."""
     workload = {"model_hash": [run.model_hash]} if run.model_hash else {"model": [run.model]}
-    rows = store.rows({**workload, "mode": [run.mode], "input_size": [run.input_size]}, POOL_COLUMNS)
+    return {**workload, "mode": [run.mode], "input_size": [run.input_size]}
+
+
+def find(run: Run, rows: Sequence[Row], without: Collection[str] = ()) -> Neighbours:
+    key, found = comparison_key(run.row()), Neighbours()
     pools = pool(row for row in rows if row["id"] != run.id and row["id"] not in without)
     by_card: dict[str, list[Pool]] = {}
     for other in pools:

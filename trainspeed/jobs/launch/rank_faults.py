@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainspeed.errors import InputError, TrainspeedError
-from trainspeed.jobs.workers import Worker, WorkerFault
+from trainspeed.jobs.launch.workers import Worker, WorkerFault
 
 # What a rank reported: {"result": …}, {"fault": …}, or, from one that is still busy, {"stuck": how far it got}.
 Report = dict[str, Any]

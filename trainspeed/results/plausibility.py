@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from trainspeed.compare import reference
 from trainspeed.record import OWN_METHOD, Run
-from trainspeed.results import reference
 from trainspeed.summary import FLOPS_PER_MAC
 
 # Winograd convolutions do up to 2.25 times less arithmetic than the count, so a run may beat the peak a little.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from trainspeed.compare import reference
+from trainspeed.compare.pooling import interval
 from trainspeed.record import Run
 from trainspeed.report import advice
-from trainspeed.report.words import count, duration, memory, number
-from trainspeed.results import reference
-from trainspeed.results.pooling import interval
+from trainspeed.report.units import count, duration, memory, number
 
 MOST_KINDS = 6
 STOP_REASONS = {

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
+from trainspeed.compare.neighbours import Neighbours
+from trainspeed.compare.pooling import interval
 from trainspeed.record import Row, Run
-from trainspeed.report import labels, words
-from trainspeed.results.neighbours import Neighbours
-from trainspeed.results.pooling import interval
+from trainspeed.report import labels, units
 
 HEADER = ("Case", "Samples/s", "±", "Step ms", "Memory", "Notes")
 
@@ -20,11 +20,11 @@ def cells(rows: Sequence[Row], lead: str = "model") -> list[list[str]]:
         figures = [""] * 4
         if speed := row["throughput"]:
             margin = max(abs(end / speed - 1) for end in interval(row))
-            memory = words.memory(row["peak_memory_bytes"]) if row["peak_memory_bytes"] else ""
+            memory = units.memory(row["peak_memory_bytes"]) if row["peak_memory_bytes"] else ""
             figures = [
-                words.number(speed, 4),
+                units.number(speed, 4),
                 (f"{margin:.1%}" if margin < 1 else ">100%") * bool(row["ci_low_s"]),
-                words.number(1000 * row["step_time_s"], 4),
+                units.number(1000 * row["step_time_s"], 4),
                 memory,
             ]
         lines.append([name, *figures, " ".join([row["status"]] * (row["status"] != "ok") + row["flags"])])
@@ -43,6 +43,6 @@ def placement(found: Sequence[tuple[Run, Neighbours]]) -> Iterator[list[str]]:
             if pool.key.batch_size != run.batch_size:
                 inexact.add(name)
     for name, values in sorted(ratios.items(), key=lambda pair: geometric_mean(pair[1])):
-        spread = f"{words.number(min(values))} to {words.number(max(values))}" if len(values) > 1 else ""
+        spread = f"{units.number(min(values))} to {units.number(max(values))}" if len(values) > 1 else ""
         note = "some at another batch size" if name in inexact else ""
-        yield [name, f"{words.number(geometric_mean(values))} x", spread, str(len(values)), note]
+        yield [name, f"{units.number(geometric_mean(values))} x", spread, str(len(values)), note]

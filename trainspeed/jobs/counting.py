@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from trainspeed import registry
-from trainspeed.config import Config
 from trainspeed.errors import TrainspeedError
-from trainspeed.jobs.workers import Launcher, Worker
+from trainspeed.jobs.launch.workers import Launcher, Worker
+from trainspeed.spec import registry
+from trainspeed.spec.config import Config
 from trainspeed.worker.host import usable_cores
 
 MOST_WORKERS = 4

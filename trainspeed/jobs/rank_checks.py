@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
-from trainspeed.jobs.equivalence import distance
-from trainspeed.jobs.workers import WorkerFault
+from trainspeed.jobs.launch.workers import WorkerFault
+from trainspeed.jobs.tune.equivalence import distance
 
 # Equal updates leave equal weights, to within the rounding of different cards.
 WEIGHT_TOLERANCE = 1e-6

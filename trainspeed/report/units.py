@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from trainspeed.config import SWITCHES
-from trainspeed.frameworks import FRAMEWORKS
 from trainspeed.record import Row
+from trainspeed.spec.config import SWITCHES
+from trainspeed.spec.frameworks import FRAMEWORKS
 
 PART_NAMES = {
     "channels_last": "channels-last",

@@ -1,0 +1,1 @@
+"""Starting workers, alone or as ranks, and talking to them."""

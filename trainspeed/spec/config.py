@@ -1,0 +1,160 @@
+"""What the user asked for, checked before any work starts."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from trainspeed.errors import InputError
+
+MODES = ("train", "forward", "infer")
+PRECISIONS = ("stock", "fp32", "tf32", "fp16", "bf16")
+FRAMEWORK_NAMES = ("torch", "oneflow", "jax")
+OPTIMIZERS = ("sgd", "adam", "adamw")
+DEFAULT_LR = {"sgd": 0.01, "adam": 1e-3, "adamw": 1e-3}
+SGD_OPTIONS: dict[str, Any] = {"momentum": 0.9, "weight_decay": 5e-4}
+ADAMW_DECAY = 0.01  # PyTorch's default
+# The on/off parts of the tuned path. None in a Config means "on under --fast, else off".
+SWITCHES = ("channels_last", "cudnn_benchmark", "fused_optimizer", "rewrite", "compile", "cuda_graph")
+
+LARGEST = "max"  # as a batch size
+TRAINING_ONLY = ("optimizer", "lr", "clip", "fused_optimizer", "accumulation", "strategy", "compression")
+PARALLEL_ONLY = ("strategy", "compression", "sync_bn")
+
+WEEK = 7 * 24 * 3600
+WHOLE_LIMITS = {
+    "batch_size": (1, 1_000_000),
+    "input_size": (1, 16_384),
+    "num_classes": (2, 1_000_000),
+    "threads": (1, 1024),
+    "procs": (1, 256),
+    "accumulation": (1, 10_000),
+    "steps": (1, 10_000_000),
+    "warmup": (0, 1_000_000),
+    "repeats": (1, 100),
+}
+# Each must also be above zero.
+REAL_LIMITS = {
+    "lr": 100,
+    "clip": 1_000_000,
+    "max_time": WEEK,
+    "duration": WEEK,
+    "timeout": WEEK,
+    "price_per_hour": 1_000_000,
+}
+CHOICES = {
+    "mode": MODES,
+    "framework": FRAMEWORK_NAMES,
+    "precision": PRECISIONS,
+    "optimizer": OPTIMIZERS,
+    "strategy": ("ddp", "fsdp"),
+    "compression": ("fp16", "bf16"),
+}
+MAX_LABEL = 200
+
+
+def option(field: str) -> str:
+    """The command-line spelling of a Config field."""
+    return "--" + field.replace("_", "-")
+
+
+def check_whole(name: str, value: object, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise InputError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}.")
+
+
+def check_real(name: str, value: object, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= high:
+        raise InputError(f"{name} must be a number above 0 and at most {high:,}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Config:
+    """One case. None leaves a choice to the model, the device or the sampler."""
+
+    model: str = "ResNet50"
+    batch_size: int = 64
+    input_size: int | None = None
+    num_classes: int = 10
+    device: str = "auto"
+    threads: int | None = None
+    mode: str = "train"
+    optimizer: str | None = None
+    lr: float | None = None
+    clip: float | None = None
+
+    fast: bool = False
+    precision: str | None = None
+    channels_last: bool | None = None
+    cudnn_benchmark: bool | None = None
+    fused_optimizer: bool | None = None
+    rewrite: bool | None = None
+    compile: bool | None = None
+    cuda_graph: bool | None = None
+
+    procs: int | None = None
+    strategy: str | None = None
+    accumulation: int | None = None
+    compression: str | None = None
+    sync_bn: bool | None = None
+
+    steps: int | None = None
+    warmup: int | None = None
+    max_time: float = 15.0
+    duration: float | None = None
+    repeats: int = 1
+    timeout: float = 900.0
+
+    profile: bool = False
+    label: str | None = None
+    price_per_hour: float | None = None
+    framework: str = "torch"
+
+    def __post_init__(self) -> None:
+        self._check_values()
+        self._check_combinations()
+
+    def _given(self, name: str) -> bool:
+        return getattr(self, name) is not None or getattr(Config, name) is not None
+
+    def _check_values(self) -> None:
+        for name, (low, high) in WHOLE_LIMITS.items():
+            if self._given(name):
+                check_whole(option(name), getattr(self, name), low, high)
+        for name, high in REAL_LIMITS.items():
+            if self._given(name):
+                check_real(option(name), getattr(self, name), high)
+        for name, choices in CHOICES.items():
+            if self._given(name) and (value := getattr(self, name)) not in choices:
+                raise InputError(f"{option(name)} must be one of {', '.join(choices)}, not {value!r}.")
+        for name in ("fast", "profile", "sync_bn", *SWITCHES):
+            if self._given(name) and not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{option(name)} must be true or false, not {value!r}.")
+        if not isinstance(self.model, str) or not self.model.strip():
+            raise InputError("--model needs a name or a .py file; the `models` command lists the names.")
+        if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d{1,3})?|cuda(:\d{1,3})(,\d{1,3})+", str(self.device)):
+            raise InputError(f"--device must be auto, cpu, mps, cuda[:N] or xpu[:N], not {self.device!r}.")
+        if self.label is not None and not (
+            isinstance(self.label, str) and len(self.label) <= MAX_LABEL and self.label.isprintable()
+        ):
+            raise InputError(f"--label must be one line of at most {MAX_LABEL} printable characters.")
+
+    def _check_combinations(self) -> None:
+        cards = self.device.partition(":")[2].split(",")
+        if len(cards) > 1 and (len(set(cards)) != len(cards) or self.procs != len(cards)):
+            raise InputError(f"--device {self.device} must name each of the --procs {self.procs or 1} GPUs once.")
+        if self.steps and self.duration:
+            raise InputError("--steps and --duration both say when to stop; give one of them.")
+        if self.mode != "train":
+            for name in TRAINING_ONLY:
+                if getattr(self, name):
+                    raise InputError(
+                        f"{option(name)} has no effect in --mode {self.mode}, which updates no weights; "
+                        "drop it or use --mode train."
+                    )
+        if self.cuda_graph and self.precision == "fp16" and self.fused_optimizer is False:
+            raise InputError(
+                "--cuda-graph in fp16 needs the fused optimizer, the only one that skips an update without "
+                "waiting for the device; drop --no-fused-optimizer."
+            )
