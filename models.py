@@ -11,14 +11,17 @@ class Model(NamedTuple):
     file: str
     variant: str
     size: int
+    # What -s sets, and what one sample is called if not just a sample.
+    size_means: str = "image side"
+    unit: str | None = None
 
 
 # Default sizes are those of the published results, so that a new run compares with them. That is why
 # every EfficientNet and SwinV2 has 224 here, although torchvision's weights were trained at other sizes.
 MODELS = {
     "AlexNet": Model("classifier.py", "alexnet", 224),
-    "BERT_base": Model("bert.py", "bert_base", 128),
-    "BERT_large": Model("bert.py", "bert_large", 128),
+    "BERT_base": Model("bert.py", "bert_base", 128, "sequence length", "sequence"),
+    "BERT_large": Model("bert.py", "bert_large", 128, "sequence length", "sequence"),
     "ConvNeXt_t": Model("classifier.py", "convnext_tiny", 224),
     "ConvNeXt_s": Model("classifier.py", "convnext_small", 224),
     "ConvNeXt_b": Model("classifier.py", "convnext_base", 224),
@@ -100,7 +103,7 @@ MODELS = {
     "VIT_l_16": Model("vit.py", "vit_l_16", 224),
     "VIT_l_32": Model("vit.py", "vit_l_32", 224),
     "VIT_h_14": Model("vit.py", "vit_h_14", 224),
-    "WideDeep": Model("wide_deep.py", "wide_deep", 26),
+    "WideDeep": Model("wide_deep.py", "wide_deep", 26, "categorical fields"),
     "WideResNet50": Model("classifier.py", "wide_resnet50_2", 224),
     "WideResNet101": Model("classifier.py", "wide_resnet101_2", 224),
 }

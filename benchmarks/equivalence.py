@@ -14,9 +14,9 @@ from common import verdict
 
 from trainspeed import Config
 from trainspeed.jobs.launch.workers import Launcher
-from trainspeed.jobs.model_case import Case
-from trainspeed.jobs.tune.equivalence import Referee, distance
-from trainspeed.spec.config import SWITCHES
+from trainspeed.jobs.model_case import ModelCase
+from trainspeed.jobs.tune.equivalence import Referee
+from trainspeed.stats import distance
 
 
 def main() -> None:
@@ -26,16 +26,16 @@ def main() -> None:
     args = parser.parse_args()
     with Launcher() as launcher:
         for name, batch_size in (case.split(":") for case in args.cases):
-            case = Case(Config(name, int(batch_size), args.input_size, fast=True), launcher)
-            case.open().close()
-            referee = Referee(case.model, launcher)
-            found = referee.compare(case.config)
+            case = ModelCase(Config(name, int(batch_size), args.input_size, fast=True), launcher)
+            plan, referee = case.decide(), Referee(launcher, Config.timeout)
+            found = referee.compare(plan)
             figure = ", ".join(f"{what} {value:.2%}" for what, value in found.distances.items())
             bar = ", ".join(f"{value:.2%}" for value in found.tolerances.values())
-            verdict(f"{name} at batch {batch_size} on {case.machine['device']}", figure, bar, not found.problem)
+            verdict(f"{name}:{batch_size} on {case.planner.machine.device.name}", figure, bar, not found.problem)
 
-            eager = replace(case.config, **dict.fromkeys(SWITCHES, False))
-            off = distance(referee.trace(replace(eager, lr=0.015))["weights"], referee.trace(eager)["weights"])
+            eager = plan.with_recipe(plan.recipe.precision)
+            hasty = replace(eager, workload=replace(eager.workload, lr=0.015))
+            off = distance(referee.trace(hasty).weights, referee.trace(eager).weights)
             limit = found.tolerances["weights"]
             verdict("  control, a wrong learning rate", f"weights {off:.2%}", f"over {limit:.2%}", off > limit)
 

@@ -5,8 +5,12 @@ import time
 from pathlib import Path
 
 from trainspeed import summary
+from trainspeed.jobs.planning import Planner
+from trainspeed.machine import Device, Machine
+from trainspeed.protocol import Counts, Setup
 from trainspeed.record import Run, Sample
-from trainspeed.spec.config import SWITCHES
+from trainspeed.spec import registry
+from trainspeed.spec.switches import FIRST_SWITCHES
 
 ROOT = Path(__file__).resolve().parent.parent
 BENCHMARK = [sys.executable, str(ROOT / "TrainingBenchmark.py")]
@@ -32,6 +36,15 @@ def build(size, num_classes):
     return Tiny(num_classes)
 """
 
+AMPERE = Machine(Device("A100", "cuda", half="bf16", has_tf32=True))
+VOLTA = Machine(Device("V100", "cuda", half="fp16"))
+OLD_CPU = Machine(Device("Xeon", "cpu"))
+
+
+def planner(machine, model="ResNet50", size=224, **counts):
+    return Planner(registry.resolve(str(model)), machine, Counts(size, 1, 1, 1, **{"setup": Setup("sgd"), **counts}))
+
+
 _serial = itertools.count()
 
 
@@ -56,7 +69,7 @@ def make_run(step_time=0.1, **changes):
         "first_loss": 2.3,
         "final_loss": 0.1,
         "stop_reason": "converged",
-        **dict.fromkeys(SWITCHES, False),
+        **dict.fromkeys(FIRST_SWITCHES, False),
     }
     samples = [Sample(2, 2 * step_time * (1 + ((i * 3) % 7 - 3) / 1000), 0.2 * (i + 1)) for i in range(7)]
     return summary.with_samples(Run(**fields | changes), samples).sealed()

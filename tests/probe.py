@@ -13,28 +13,25 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from trainspeed.spec.config import Config
-from trainspeed.spec.registry import ModelRef
+from trainspeed import protocol
 from trainspeed.worker import main, start_arrays
 
 
-def build(model, config, start_file=None):
-    case = Config(**config)
-    backend = main.load_backend(case.framework).Backend()
-    if case.procs:  # Every rank gets rank 0's batch, so their average is one process's gradient.
+def build(plan, start_file=None):
+    backend, seat, size = main.load_backend(plan.layout.framework).Backend(), None, plan.layout.world_size
+    if size > 1:  # Every rank gets rank 0's batch, so their average is one process's gradient.
         rank = int(os.environ["RANK"])
-        backend.open(case.device, seat={"rank": rank, "local_rank": rank, "local_size": case.procs, "port": 29500})
+        seat = protocol.Seat(rank, rank, size, port=29500)
         exchange = start_arrays.exchange
         start_arrays.exchange = lambda file, state, batch, _: exchange(file, state, batch, 0)
-    else:
-        backend.open(case.device)
-    return backend.build(ModelRef(**model), case, start_file)
+    backend.open(protocol.Open(plan.layout.device, seat=seat))
+    return backend.build(plan, start_file)
 
 
-def state(model, config, start_file, steps, out):
+def state(plan, start_file, steps, out):
     """Saves the weights and running statistics after so many steps without dropout."""
-    step = build(model, config, start_file)
-    if config["framework"] == "jax":
+    step = build(plan, start_file)
+    if plan.layout.framework == "jax":
         from trainspeed.worker.torch.trajectory import turn_off_dropout
 
         turn_off_dropout(step.model)
@@ -42,7 +39,7 @@ def state(model, config, start_file, steps, out):
         result = step.run()
     step.synchronize()
     tensors = step.model.state_dict()
-    if config["framework"] == "jax":
+    if plan.layout.framework == "jax":
         tensors = {name: (step.state["weights"] | step.state["buffers"])[name] for name in tensors}
     values = [step.fetch(t) for name, t in tensors.items() if not name.endswith("num_batches_tracked")]
     if os.environ.get("RANK") != "1":
@@ -50,9 +47,9 @@ def state(model, config, start_file, steps, out):
     return float(np.abs(step.fetch(result)).mean())
 
 
-def arithmetic(model, config):
+def arithmetic(plan):
     """Each kind of convolution and matrix product in the XLA program: its name, operand type and precision."""
-    step = build(model, config)
+    step = build(plan)
     import jax
 
     program = jax.jit(step.function).lower(step.state, step.batch).as_text()
@@ -62,10 +59,10 @@ def arithmetic(model, config):
     return sorted({(op, a, b, *set(re.findall("HIGHEST|HIGH", options))) for op, options, a, b in found})
 
 
-def outputs(model, config):
-    step = build(model, config)
+def outputs(plan):
+    step = build(plan)
     return [step.fetch(step.run()).tolist() for _ in range(2)]
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))
+    print(json.dumps(globals()[sys.argv[1]](**protocol.decode(sys.argv[2]))))

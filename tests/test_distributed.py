@@ -10,12 +10,15 @@ import sys
 import psutil
 import pytest
 import torch
-from helpers import BENCHMARK, is_gone, make_run, wait_until
+from helpers import AMPERE, BENCHMARK, is_gone, make_run, planner, wait_until
 
 import trainspeed
 from trainspeed import Config, InputError
-from trainspeed.jobs import planning
+from trainspeed.cli import scale
+from trainspeed.cli.main import build_parser
+from trainspeed.protocol import Join, Open, Seat
 from trainspeed.results.store import Store
+from trainspeed.worker import cards
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="written for Linux's loopback and process model")
 ON_RANK_1 = "if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1: "
@@ -76,6 +79,8 @@ def test_accumulation_runs_and_counts_every_batch(quick, tmp_path):
         ("--procs 2 --strategy fsdp --compile", "does not go with --strategy fsdp"),
         ("--procs 2 --strategy fsdp --precision fp16", "loss scaling"),
         ("--strategy fsdp", "needs several ranks"),
+        ("--device cuda:0,1 --procs 3", "names 2 GPUs"),
+        ("--device cuda:1,1", "names a GPU twice"),
         ("--procs 999", "from 1 to 256"),
     ],
 )
@@ -85,18 +90,34 @@ def test_what_cannot_work_is_refused_with_its_reason(quick, options, message):
 
 
 def test_a_graph_is_left_out_of_a_job():
-    card = {"device": "A100", "device_type": "cuda", "half": "bf16", "tf32": True, "backend": "nccl"}
-    assert not planning.resolve(Config(fast=True, procs=2), card, {}).cuda_graph
+    assert not planner(AMPERE).decide(Config(fast=True, procs=2)).recipe.has("cuda_graph")
     with pytest.raises(InputError, match="communication"):
-        planning.resolve(Config(cuda_graph=True, procs=2), card, {})
+        planner(AMPERE).decide(Config(cuda_graph=True, procs=2))
 
 
-def test_more_ranks_than_gpus_is_refused(monkeypatch):
-    from trainspeed.worker.torch import devices
+def test_which_card_a_rank_takes():
+    second = Seat(rank=1, local_rank=1, local_size=2)
+    assert [cards.index(device, 4, second) for device in ("auto", "cuda:2", "cuda:3,0", "cuda:1,3,2")] == [1, 3, 0, 3]
+    assert [cards.index(device, 4, None) for device in ("auto", "cuda:2", "cuda:3,0")] == [0, 2, 3]
+    with pytest.raises(InputError, match="2 ranks need 2 GPUs, and there are 1"):
+        cards.index("cuda:3", 4, second)
+    with pytest.raises(InputError, match="only cuda:0, cuda:1 can be used"):
+        cards.index("cuda:0,2", 2, second)
 
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    with pytest.raises(InputError, match="3 ranks need 3 GPUs, and there are 2"):
-        devices.for_rank("auto", 0, 3)
+
+@pytest.mark.parametrize(
+    ("options", "procs"),
+    [
+        ("", [1, 2]),
+        ("--gpu_ids 2,3", [1, 2]),
+        ("--gpu_ids 0,1,2,3,4,5", [1, 2, 4, 6]),
+        ("--gpu_ids 4,2,3 --procs 1,3", [1, 3]),
+    ],
+)
+def test_each_rung_of_a_ladder_takes_the_first_of_the_listed_gpus(options, procs):
+    configs = scale._configs(build_parser("scale").parse_args(options.split()))
+    assert [config.procs for config in configs] == procs
+    assert cards.index(configs[0].device, 8, None) == int(options[10:11] or 0)
 
 
 def test_a_block_takes_as_long_as_its_slowest_rank_which_is_named(pair):
@@ -130,12 +151,12 @@ def test_a_rank_that_never_joins_is_named(pair, launcher, monkeypatch):
 
     send = Worker.send
 
-    def freezing(self, op, **arguments):
-        if op == "open":
-            self.rank = arguments["seat"]["rank"]
-        if op == "join" and self.rank == 1:
+    def freezing(self, request):
+        if isinstance(request, Open):
+            self.rank = request.seat.rank
+        if isinstance(request, Join) and self.rank == 1:
             os.kill(self.pid, signal.SIGSTOP)
-        send(self, op, **arguments)
+        send(self, request)
 
     monkeypatch.setattr(Worker, "send", freezing)
     assert "Rank 1 never joined" in pair("--timeout", 4).error

@@ -3,47 +3,49 @@
 from dataclasses import replace
 
 import pytest
+from helpers import AMPERE, OLD_CPU, VOLTA, planner
 
 from trainspeed import Config, InputError
-from trainspeed.jobs import planning
+from trainspeed.jobs.model_case import ModelCase
 from trainspeed.jobs.tune.equivalence import Referee
-from trainspeed.spec import registry
-from trainspeed.spec.config import SWITCHES
+from trainspeed.machine import Host
+from trainspeed.protocol import Setup
+from trainspeed.spec.switches import FIRST_SWITCHES
 
-AMPERE = {"device": "A100", "device_type": "cuda", "half": "bf16", "tf32": True}
-VOLTA = {"device": "V100", "device_type": "cuda", "half": "fp16", "tf32": False}
-OLD_CPU = {"device": "Xeon", "device_type": "cpu", "half": None, "tf32": False}
+FAST = set(FIRST_SWITCHES)
 CPU_PARTS = {"channels_last", "fused_optimizer", "compile"}
 NEEDS_CONTIGUOUS = "x.view(len(x), -1)"
-
-
-def parts(config):
-    return {name for name in SWITCHES if getattr(config, name)}
 
 
 @pytest.mark.parametrize(
     ("machine", "options", "precision", "expected"),
     [
         (AMPERE, {}, "stock", set()),
-        (AMPERE, {"fast": True}, "bf16", set(SWITCHES)),
-        (VOLTA, {"fast": True}, "fp16", set(SWITCHES)),
-        (AMPERE | {"rewritable": False}, {"fast": True}, "bf16", set(SWITCHES) - {"rewrite"}),
-        (AMPERE, {"fast": True, "compile": False}, "bf16", set(SWITCHES) - {"rewrite", "compile"}),
+        (AMPERE, {"fast": True}, "bf16", FAST),
+        (VOLTA, {"fast": True}, "fp16", FAST),
+        (AMPERE, {"fast": True, "compile": False}, "bf16", FAST - {"rewrite", "compile"}),
         (OLD_CPU, {"fast": True}, "stock", CPU_PARTS),
-        (AMPERE, {"fast": True, "precision": "tf32", "cuda_graph": False}, "tf32", set(SWITCHES) - {"cuda_graph"}),
-        (AMPERE, {"fast": True, "mode": "infer"}, "bf16", set(SWITCHES) - {"fused_optimizer"}),
+        (AMPERE, {"fast": True, "precision": "tf32", "cuda_graph": False}, "tf32", FAST - {"cuda_graph"}),
+        (AMPERE, {"fast": True, "mode": "infer"}, "bf16", FAST - {"fused_optimizer"}),
         (VOLTA, {"precision": "fp16", "cuda_graph": True}, "fp16", {"cuda_graph", "fused_optimizer"}),
     ],
 )
 def test_fast_adapts_to_the_device(machine, options, precision, expected):
-    config = planning.resolve(Config(**options), machine, {})
-    assert (config.precision, parts(config)) == (precision, expected)
+    recipe = planner(machine).decide(Config(**options)).recipe
+    assert (recipe.precision, recipe.switches) == (precision, expected)
+
+
+def test_a_switch_with_nothing_to_change_is_left_out_or_refused():
+    plain = planner(AMPERE, idle_switches=frozenset({"rewrite"}))
+    assert plain.decide(Config(fast=True)).recipe.switches == FAST - {"rewrite"}
+    with pytest.raises(InputError, match="--rewrite finds no layer to rewrite"):
+        plain.decide(Config(rewrite=True))
 
 
 @pytest.mark.parametrize("options", [{"cuda_graph": True}, {"cudnn_benchmark": True}, {"precision": "tf32"}])
 def test_a_named_part_that_the_device_lacks_is_refused(options):
     with pytest.raises(InputError, match="needs"):
-        planning.resolve(Config(**options), OLD_CPU, {})
+        planner(OLD_CPU).decide(Config(**options))
 
 
 def test_a_failing_part_is_an_error_by_name_and_a_fallback_under_fast(quick):
@@ -76,19 +78,17 @@ def test_the_models_own_fault_is_not_blamed_on_a_part(quick):
 def test_fast_compiles_and_trains_like_the_eager_model(quick, launcher, model_file):
     row = quick("--fast").row
     assert row["status"] == "ok" and row["compile_s"] > 0 and "fallback" not in row["flags"]
-    config = Config(
-        batch_size=4, input_size=8, device="cpu", threads=1, **{k: row[k] for k in (*SWITCHES, "precision")}
-    )
-    assert parts(config) == CPU_PARTS
-    assert Referee(registry.resolve(str(model_file())), launcher).compare(config).problem is None
+    plan = ModelCase(Config(str(model_file()), 4, device="cpu", threads=1, fast=True), launcher).decide()
+    assert plan.recipe.switches == CPU_PARTS == {name for name in FAST if row[name]}
+    assert Referee(launcher, 300).compare(plan).problem is None
 
 
 def test_a_recipe_that_changes_the_maths_is_told_apart(launcher, model_file):
-    model = registry.resolve(str(model_file("x = x if x.is_contiguous() else x.flip(1)")))
-    config = planning.resolve(Config(batch_size=4, input_size=8, device="cpu"), OLD_CPU, {})
-    referee = Referee(model, launcher)
-    assert referee.compare(replace(config, fused_optimizer=True)).problem is None
-    assert "differ from the eager model" in referee.compare(replace(config, channels_last=True)).problem
+    model = model_file("x = x if x.is_contiguous() else x.flip(1)")
+    plan = planner(OLD_CPU, model, 8).decide(Config(batch_size=4, device="cpu"))
+    referee = Referee(launcher, 300)
+    assert referee.compare(plan.with_recipe("stock", ["fused_optimizer"])).problem is None
+    assert "differ from the eager model" in referee.compare(plan.with_recipe("stock", ["channels_last"])).problem
 
 
 @pytest.mark.parametrize(
@@ -103,5 +103,6 @@ def test_a_recipe_that_changes_the_maths_is_told_apart(launcher, model_file):
     ],
 )
 def test_the_row_has_the_precision_that_really_ran(machine, asked, convolution, matmul, variables, recorded):
-    facts = machine | {"settings": {"tf32_convolution": convolution, "tf32_matmul": matmul}, "variables": variables}
-    assert planning.effective_precision(asked, facts) == recorded
+    deciding = planner(replace(machine, host=Host(variables=variables)))
+    setup = Setup(tf32_convolution=convolution, tf32_matmul=matmul)
+    assert deciding.as_run(deciding.decide(Config(precision=asked)), setup).recipe.precision == recorded

@@ -5,17 +5,17 @@ import importlib.util
 import json
 import subprocess
 import sys
-from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, planner
 
-from trainspeed import load_runs
+from trainspeed import load_runs, protocol
+from trainspeed.machine import Machine
 from trainspeed.spec import registry
 from trainspeed.spec.config import Config
-from trainspeed.worker.torch.model_file import Workload, tensors
+from trainspeed.worker.torch.model_file import ModelFile, tensors
 from trainspeed.worker.torch.step import Step
 from trainspeed.worker.torch.trajectory import make_repeatable
 
@@ -36,9 +36,13 @@ def side(framework, more=""):
     return ["--candidate", f"framework={framework},python={PYTHON[framework]}{more}"]
 
 
+def plan_of(config):
+    return planner(Machine(), config.model, config.input_size).decide(config)
+
+
 def probe(function, config, **arguments):
-    arguments |= {"model": asdict(registry.resolve(config.model)), "config": asdict(config)}
-    command = [PYTHON[config.framework], ROOT / "tests" / "probe.py", function, json.dumps(arguments)]
+    arguments["plan"] = plan_of(config)
+    command = [PYTHON[config.framework], ROOT / "tests" / "probe.py", function, protocol.encode(arguments)]
     if config.procs:
         command = [*LOOPBACK_ONLY, "sh", "-c", 'RANK=1 "$@" >&2 & RANK=0 "$@"', "-", *command]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -53,15 +57,15 @@ def gap(ours, theirs):
 
 def assert_same_work(tmp_path, config, steps=2, tolerance=0.02):
     """From PyTorch's weights and batch, the weights and the running statistics must move as they do in PyTorch."""
-    workload = Workload(registry.resolve(config.model))
-    workload.adjust, workload.start_file = make_repeatable, str(tmp_path / "start.npz")
-    step = Step(workload, replace(config, compile=False, strategy=None), torch.device("cpu"))
+    file, start_file = ModelFile(registry.resolve(config.model)), str(tmp_path / "start.npz")
+    file.adjust = make_repeatable
+    step = Step(file, plan_of(config).alone().with_recipe(config.precision), torch.device("cpu"), start_file)
     state = {name: t for name, t in step.model.state_dict().items() if not name.endswith("num_batches_tracked")}
     before = [tensor.numpy().copy() for tensor in state.values()]
     for _ in range(steps):
         result = step.run()
     out = str(tmp_path / "after.npz")
-    value = probe("state", config, start_file=workload.start_file, steps=steps, out=out)
+    value = probe("state", config, start_file=start_file, steps=steps, out=out)
     assert value == pytest.approx(float(tensors(result)[0].abs().mean()), rel=tolerance)
     moves = {True: [], False: []}
     for (name, ours), start, theirs in zip(state.items(), before, np.load(out).values(), strict=True):
@@ -155,15 +159,12 @@ def test_too_large_a_batch_is_out_of_memory(cli, framework, compiled):
 
 def test_oneflow_counts_what_pytorch_counts(launcher):
     from trainspeed.jobs.launch.workers import Launcher
-    from trainspeed.jobs.model_case import inspect
+    from trainspeed.jobs.model_case import count
 
     with Launcher(PYTHON["oneflow"], "oneflow") as other:
         for name in registry.select("ResNe*,WideResNet*"):
-            found, wanted = (
-                inspect(registry.resolve(name), Config(name, input_size=64), each) for each in (other, launcher)
-            )
-            for count in ("params", "macs", "min_batch"):
-                assert found[count] == wanted[count], (name, count)
+            found, wanted = (count(Config(name, input_size=64), each) for each in (other, launcher))
+            assert (found.params, found.macs, found.min_batch) == (wanted.params, wanted.macs, wanted.min_batch), name
 
 
 @pytest.mark.parametrize("framework, more", [("oneflow", ""), ("oneflow", ",compile=on"), ("jax", "")])

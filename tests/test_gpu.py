@@ -1,11 +1,15 @@
 """What only a CUDA device can show."""
 
+import json
+import os
+import subprocess
+
 import pytest
-from helpers import assert_lines_train, make_run
+from helpers import BENCHMARK, assert_lines_train, make_run
 
 import trainspeed
 from trainspeed import Config
-from trainspeed.jobs.model_case import Case
+from trainspeed.jobs.model_case import ModelCase
 from trainspeed.jobs.tune.equivalence import Referee
 from trainspeed.report import snippet
 
@@ -44,9 +48,8 @@ def test_fp32_is_not_one_thing(on_gpu, precision, tf32):
     ],
 )
 def test_a_graph_does_what_the_eager_step_does(launcher, model_file, options):
-    case = Case(Config(str(model_file()), 8, device="cuda", cuda_graph=True, **options), launcher)
-    case.open().close()
-    assert Referee(case.model, launcher).compare(case.config).problem is None
+    plan = ModelCase(Config(str(model_file()), 8, device="cuda", cuda_graph=True, **options), launcher).decide()
+    assert Referee(launcher, 300).compare(plan).problem is None
 
 
 def test_a_model_that_cannot_be_captured(on_gpu):
@@ -98,3 +101,21 @@ def test_the_lines_for_a_graph_train(options):
         "rewrite": True,
     }
     assert_lines_train(snippet.code(make_run(lr=0.01, **parts, **options)), "cuda")
+
+
+def test_real_memory_beyond_the_cards_size_is_a_spill(on_gpu):
+    """Linux never spills, so the card is made out to have 1 GiB. What PyTorch holds is real."""
+    forward = "self.kept = None; self.kept = torch.empty(len(x) * 2**27, dtype=torch.uint8, device=x.device)"
+    extra = """
+    import types
+    torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(total_memory=2**30)
+    """
+    rows = on_gpu("-b", "4,9", forward=forward, extra=extra).rows
+    assert ["spilled" in row["flags"] for row in rows] == [False, True]
+
+
+def test_resume_knows_that_a_variable_turns_tf32_on(model_file):
+    command = [*BENCHMARK, "-m", model_file(), "--steps", "3", "--resume", "--json"]
+    environment = os.environ | {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"}
+    first, second = (subprocess.run(command, env=environment, stdout=subprocess.PIPE).stdout for _ in range(2))
+    assert json.loads(first)["precision"] == "tf32" and second == b""

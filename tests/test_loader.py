@@ -31,6 +31,11 @@ def test_a_row_for_each_worker_count(cli, data, db, pipeline):
     assert cli("validate", f"{db}.runs").status == 0
 
 
+def test_a_row_keeps_its_label_and_its_price(cli, data):
+    row = cli("loader", "--workers", 0, "--data", data, "--label", "mine", "--price-per-hour", 3.6, *SHORT).row
+    assert (row["label"], row["cost_per_million"]) == ("mine", pytest.approx(1000 * row["mean_step_time_s"] / 2))
+
+
 def test_the_generated_set_has_the_file_sizes_of_photographs(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(loader_case.paths, "cache_folder", lambda: tmp_path)
     result = cli("loader", "--workers", 1, "--pipeline", "swin", "--steps", 1, "--warmup", 0)

@@ -1,13 +1,12 @@
 import subprocess
 import sys
-from dataclasses import asdict
 
 import pytest
 from helpers import ROOT
 
 from trainspeed import Config, InputError
 from trainspeed.compare import reference
-from trainspeed.jobs.model_case import inspect
+from trainspeed.jobs.model_case import count, inspection
 from trainspeed.spec import registry
 
 # Parameters / 2^20 with 10 classes, as published by koolo233/PytorchTrainingSpeedBenchmark (MIT).
@@ -30,16 +29,16 @@ PUBLISHED = dict(pair.split("=") for pair in PUBLISHED_TEXT.split())
 @pytest.fixture(scope="module")
 def counter(launcher):
     with launcher.start(300) as worker:
-        yield lambda name: worker.call("inspect", model=asdict(registry.resolve(name)), config=asdict(Config()))
+        yield lambda name: worker.call(inspection(Config(name)))
 
 
 @pytest.mark.parametrize("name", registry.registered())
 def test_every_model_passes_a_sample_and_has_its_published_size(name, counter):
     counts = counter(name)
-    assert counts["macs"] > 0 and counts["macs_thop"] > 0
-    assert reference.counts_by_size(name, 10)[counts["input_size"]] == (counts["params"], counts["macs"])
+    assert counts.macs > 0 and counts.macs_thop > 0
+    assert reference.counts_by_size(name, 10)[counts.input_size] == (counts.params, counts.macs)
     if name in PUBLISHED:
-        assert f"{counts['params'] / 2**20:.4f}" == PUBLISHED[name]
+        assert f"{counts.params / 2**20:.4f}" == PUBLISHED[name]
 
 
 def test_the_registry_has_every_published_name_and_torchvision_classifier():
@@ -83,8 +82,8 @@ def test_attention_is_counted_where_the_meta_device_is_no_use(launcher, model_fi
     def build(size, num_classes):
         return Attend()
     """
-    counts = inspect(registry.resolve(str(model_file(extra=extra))), Config(device="cpu"), launcher)
-    assert counts["macs"] == 3 * 2 * 8**3
+    counts = count(Config(str(model_file(extra=extra)), device="cpu"), launcher)
+    assert counts.macs == 3 * 2 * 8**3
 
 
 @pytest.mark.parametrize(("name", "size"), [("GoogleNet", 64), ("InceptionV3", 299), ("VIT_b_32", 96)])

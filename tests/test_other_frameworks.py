@@ -6,22 +6,16 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import make_run
+from helpers import AMPERE, VOLTA, make_run, planner
 
 from trainspeed.errors import InputError
-from trainspeed.jobs import planning
 from trainspeed.jobs.launch import rank_faults
+from trainspeed.protocol import Fault
 from trainspeed.results.store import Store
 from trainspeed.spec import frameworks, registry
-from trainspeed.spec.config import FRAMEWORK_NAMES, SWITCHES, Config
+from trainspeed.spec.config import Config
 from trainspeed.worker import cuda_driver, numpy_backend, start_arrays
 from trainspeed.worker.faults import NotTrained
-
-CARD = {"device": "H100", "device_type": "cuda", "half": "bf16", "tf32": True}
-
-
-def test_every_framework_is_described():
-    assert tuple(frameworks.FRAMEWORKS) == FRAMEWORK_NAMES
 
 
 @pytest.mark.parametrize(
@@ -70,15 +64,15 @@ def test_a_missing_framework_gets_its_install_command(cli, framework, command):
 @pytest.mark.parametrize(
     "config, machine, precision, parts",
     [
-        (Config(framework="jax"), CARD, "stock", ["compile"]),
-        (Config(framework="jax", fast=True), CARD, "bf16", ["compile"]),
-        (Config(framework="jax", fast=True), CARD | {"half": "fp16"}, "stock", ["compile"]),
-        (Config(framework="oneflow", fast=True), CARD, "stock", ["compile"]),
+        (Config(framework="jax"), AMPERE, "stock", ["compile"]),
+        (Config(framework="jax", fast=True), AMPERE, "bf16", ["compile"]),
+        (Config(framework="jax", fast=True), VOLTA, "stock", ["compile"]),
+        (Config(framework="oneflow", fast=True), AMPERE, "stock", ["compile"]),
     ],
 )
 def test_the_recipe_names_only_what_the_framework_does(config, machine, precision, parts):
-    decided = planning.resolve(config, machine, {})
-    assert (decided.precision, [part for part in SWITCHES if getattr(decided, part)]) == (precision, parts)
+    recipe = planner(machine).decide(config).recipe
+    assert (recipe.precision, list(recipe.switches)) == (precision, parts)
 
 
 def test_the_models_of_each_framework():
@@ -112,17 +106,7 @@ def test_a_start_is_shared_by_order_and_only_between_equal_shapes(tmp_path):
         start_arrays.exchange(file, {"b": torch.zeros(3)}, batch, 0)
 
 
-def test_which_card_a_rank_takes(monkeypatch):
-    monkeypatch.setattr(cuda_driver, "count", lambda: 4)
-    second = {"local_rank": 1, "local_size": 2}
-    assert [cuda_driver.choose(device, second)[0] for device in ("auto", "cuda:2", "cuda:3,0", "cpu")] == [
-        1,
-        3,
-        0,
-        None,
-    ]
-    with pytest.raises(InputError, match="needs cuda:4"):
-        cuda_driver.choose("cuda:3", second)
+def test_only_auto_ends_on_the_cpu(monkeypatch):
     monkeypatch.setattr(cuda_driver, "count", lambda: 0)
     assert cuda_driver.choose("auto") == (None, "no GPU or GPU driver was found")
     with pytest.raises(InputError, match="Cannot use --device cuda"):
@@ -139,8 +123,8 @@ def test_a_crash_in_cpp_gives_its_cause_and_not_its_last_line(quick):
 
 def test_the_rank_that_died_is_named_before_the_one_that_aborted_over_it():
     endings = ["signal 6 (Aborted)", "signal 9 (Killed)"]
-    reports = [{"fault": {"status": "failed", "message": ending, "part": None}} for ending in endings]
-    assert str(rank_faults.failure(reports, "block", 900)).startswith("Rank 1")
+    reports = [Fault("failed", ending) for ending in endings]
+    assert str(rank_faults.failure(reports, False, 900)).startswith("Rank 1")
 
 
 def test_a_panel_of_ratios_has_one_framework_as_its_base(cli):

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,13 @@ import pytest
 from helpers import ROOT, python
 
 from trainspeed.cli.main import COMMANDS, build_parser
+from trainspeed.jobs.suite import tomllib
 
-# Each layer may import only those before it. The package's other top-level modules come first of all.
-LAYERS = ["zoo", "accelerate", "measure", "worker", "compare", "results", "jobs", "report", "cli"]
+# Each layer may import only those before it. `config` and `measure` hold released import paths.
+LAYERS = [
+    *("errors", "paths", "names", "privacy", "stats", "spec", "config", "machine", "protocol", "record", "summary"),
+    *("zoo", "accelerate", "measure", "worker", "compare", "results", "jobs", "report", "cli"),
+]
 FRAMEWORKS = {"torch", "torchvision", "timm", "thop", "triton", "jax", "torchax", "oneflow", "flowvision"}
 
 
@@ -25,17 +30,16 @@ def imports(path):
 
 
 def test_imports_go_one_way():
-    def rank(name):
-        return LAYERS.index(name) if name in LAYERS else -1
-
     for path in (ROOT / "trainspeed").rglob("*.py"):
-        layer = path.relative_to(ROOT / "trainspeed").parts[0]
+        layer = path.relative_to(ROOT / "trainspeed").parts[0].removesuffix(".py")
+        if layer in ("__init__", "__main__"):
+            continue
         for top, *rest in imports(path):
             assert top not in FRAMEWORKS or layer in ("zoo", "accelerate", "worker"), path
             if layer in ("zoo", "accelerate", "worker"):
                 assert top in {*FRAMEWORKS, *sys.stdlib_module_names, "trainspeed", "numpy", "PIL"}, (path, top)
-            if top == "trainspeed" and rest and layer not in ("__init__.py", "__main__.py"):
-                assert rank(rest[0]) <= rank(layer), (path, rest)
+            if top == "trainspeed" and rest and rest != ["__version__"]:
+                assert LAYERS.index(rest[0]) <= LAYERS.index(layer), (path, rest)
 
 
 def test_help_loads_nothing_heavy():
@@ -51,13 +55,24 @@ def test_help_loads_nothing_heavy():
 def test_every_command_and_option_is_documented(command):
     docs = "".join(path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
     options = [action.option_strings for action in build_parser(command)._actions if action.option_strings]
-    assert f"`{command}" in docs
-    assert [names for names in options if not any(name in docs for name in names if name.startswith("--"))] == []
+    assert re.search(rf"`{command}[` ]", docs)
+    written = set(re.findall(r"(?<![\w-])--\w[\w-]*", docs))
+    assert [names for names in options if not written.intersection(names)] == []
+
+
+def test_the_docs_link_to_files_and_headings_that_exist():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.+)", target.read_text("utf-8"))
+                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], page
 
 
 def test_requirements_match_the_package():
     listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
-    assert [line for line in listed if line not in (ROOT / "pyproject.toml").read_text()] == []
+    assert sorted(listed) == sorted(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
 
 
 def test_the_wheel_does_the_main_job_outside_the_checkout(tmp_path, model_file):

@@ -176,12 +176,6 @@ def test_run_files_hold_nothing_private(quick, db, tmp_path):
     assert not [secret for secret in [*secrets, "secret"] if f" {secret}" in file.read_text()]
 
 
-def test_doctor(cli):
-    result = cli("doctor")
-    assert result.status == 0 and "torch 2." in result.out and "CPU thread" in result.out
-    assert "uuid" not in json.dumps(cli("doctor", "--json").row)
-
-
 def test_lazy_layers(quick):
     extra = "def build(size, n): return nn.Sequential(nn.Flatten(), nn.LazyLinear(n))"
     row = quick("--fused-optimizer", extra=extra).row

@@ -9,9 +9,10 @@ import pytest
 from helpers import ROOT, make_run, python
 
 from trainspeed import InputError, StoreError
-from trainspeed.record import Key, comparison_key
+from trainspeed.record import comparison_key
 from trainspeed.results import database, runfile
 from trainspeed.results.store import Store
+from trainspeed.spec.switches import SWITCHES
 
 WRITER = f"""
 sys.path.insert(0, {str(ROOT / "tests")!r})
@@ -162,4 +163,6 @@ def test_the_comparison_key():
     assert key() != key(framework_version="2.12.0")
     assert key(device_type="cpu", threads=1) != key(device_type="cpu", threads=2)
     assert key(model="a.py", model_hash="1") == key(model="b.py", model_hash="1") != key(model="a.py", model_hash="2")
-    assert {"mode", "precision", "compile", "cuda_graph", "clip", "method", "nodes"} <= set(Key._fields)
+    for change in ({"mode": "infer"}, {"precision": "bf16"}, {"clip": 1}, {"method": "x"}, {"nodes": 2}):
+        assert key() != key(**change)
+    assert len({key(), *(key(**{name: True}) for name in SWITCHES)}) == 1 + len(SWITCHES)

@@ -116,7 +116,7 @@ def test_a_profile_adds_phases_kernels_and_a_trace(cli, model_file, tmp_path):
     [(3.0, None, "device"), (0.01, 0.15, "host"), (0.01, 0.95, "device"), (0.01, None, "host"), (0.3, None, None)],
 )
 def test_what_limited_a_step(backlog, busy, limit):
-    assert diagnosis.limit(backlog, 1.0, busy)["limited_by"] == limit
+    assert diagnosis.limit(backlog, 1.0, busy)[0] == limit
 
 
 def test_overlapping_kernels_count_once():

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 
 from trainspeed import privacy
@@ -15,8 +13,8 @@ def readings(clock=1900, slowdowns=0, processes=lambda i: 1, energy=lambda i: 60
 
 
 def test_power_comes_from_the_energy_counter_where_there_is_one():
-    columns, _, flags = telemetry.summarise(readings(), 0, LIMITS)
-    assert (columns["power_w"], columns["temperature_c"], flags) == (pytest.approx(300), 69, set())
+    report = telemetry.summarise(readings(), 0, LIMITS)
+    assert (report.power_w, report.temperature_c) == (pytest.approx(300), 69)
     assert telemetry.average_power(readings(energy=lambda i: None)) == 100
     assert telemetry.average_power(readings()[:2]) is None
 
@@ -34,7 +32,8 @@ def test_power_comes_from_the_energy_counter_where_there_is_one():
     ],
 )
 def test_flags(seen, load, flags):
-    assert telemetry.summarise(seen, load, LIMITS)[2] == flags
+    report = telemetry.summarise(seen, load, LIMITS)
+    assert (report.throttled, report.busy) == ("throttled" in flags, "busy" in flags)
 
 
 @pytest.mark.parametrize(
@@ -52,14 +51,3 @@ def test_scrub(text, expected):
 
 def test_only_known_variables_are_recorded():
     assert privacy.speed_variables({"OMP_NUM_THREADS": "4", "HF_TOKEN": "secret"}) == {"OMP_NUM_THREADS": "4"}
-
-
-@pytest.mark.parametrize(("reserved", "spilled"), [(8, False), (9, True)])
-def test_memory_beyond_the_cards_is_a_spill(monkeypatch, reserved, spilled):
-    import torch
-
-    from trainspeed.worker.torch import devices
-
-    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: reserved)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=8))
-    assert devices.has_spilled(torch.device("cuda")) is spilled

@@ -2,10 +2,11 @@ import shlex
 from dataclasses import replace
 
 import pytest
-from helpers import assert_lines_train, make_run
+from helpers import AMPERE, assert_lines_train, make_run, planner
 
 import trainspeed
 from trainspeed import Config
+from trainspeed.jobs.launch.workers import Launcher
 from trainspeed.jobs.tune import search
 from trainspeed.report import snippet
 
@@ -72,26 +73,25 @@ def simulated(monkeypatch):
         limit = "host" if host > device else "device"
         return make_run(max(host, device), batch_size=config.batch_size, limited_by=limit, details={"warmup": []})
 
-    def plan(self):
-        self.machine = {"device": "Card", "device_type": "cuda", "half": "bf16", "tf32": True}
-        self.counts = {"default_optimizer": "sgd", "rewritable": True}
-        self.config = search.planning.resolve(self.asked, self.machine, {})
+    def decide(self):
+        self.planner = planner(AMPERE)
+        return self.plan
 
     monkeypatch.setattr(search, "measure", measure)
-    monkeypatch.setattr(search.Case, "plan", plan)
+    monkeypatch.setattr(search.ModelCase, "decide", decide)
     monkeypatch.setattr(search.Tuner, "_disagreement", lambda *_: None)
     return tried
 
 
 def test_the_order_of_the_search(simulated):
-    result = search.Tuner(Config(), False, None).tune(1000)
+    result = search.Tuner(Config(), False, Launcher()).tune(1000)
     ladder = [search.describe(trial.change) for trial in result.ladder[1:]]
     assert ladder == ["cuda-graph", "bf16", "batch 128", "batch 256", "compile + rewrite", "channels-last"]
     assert result.holds and simulated[-1] == replace(result.ladder[-1].config, max_time=simulated[-1].max_time)
 
 
 def test_what_is_named_is_held_and_a_small_budget_skips_compiling(simulated):
-    result = search.Tuner(Config(batch_size=32, precision="fp32"), True, None).tune(15)
+    result = search.Tuner(Config(batch_size=32, precision="fp32"), True, Launcher()).tune(15)
     assert {(config.batch_size, config.precision, bool(config.compile)) for config in simulated} == {
         (32, "fp32", False)
     }
@@ -103,5 +103,7 @@ def test_a_retry_that_finds_no_time_keeps_the_measured_verdict(simulated, monkey
     monkeypatch.setattr(
         search.Tuner, "_judge", lambda self, t: "no time" if self.best.config.compile else judge(self, t)
     )
-    reasons = [(search.describe(t.change), t.rejected) for t in search.Tuner(Config(), True, None).tune(1000).rejected]
+    reasons = [
+        (search.describe(t.change), t.rejected) for t in search.Tuner(Config(), True, Launcher()).tune(1000).rejected
+    ]
     assert [reason[:13] for name, reason in reasons if name == "channels-last"] == ["no clear gain"]

@@ -36,7 +36,7 @@ def run(
     from trainspeed.jobs.launch.workers import Launcher
     from trainspeed.results.store import Store
 
-    case = sweep.Planned.of({"model": os.fspath(model), "batch_size": batch_size, "input_size": input_size} | options)
+    case = sweep.Entry.of({"model": os.fspath(model), "batch_size": batch_size, "input_size": input_size} | options)
     store = Store(db)
     if save:
         store.check_destination()

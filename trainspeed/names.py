@@ -1,4 +1,4 @@
-"""One spelling for each device, and names that are safe in a file name."""
+"""One spelling for each device, and names that are safe to print or to give a file."""
 
 from __future__ import annotations
 
@@ -25,3 +25,9 @@ def device_key(name: str) -> str:
 
 def slug(text: str, length: int = 40) -> str:
     return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:length].strip("-") or "x"
+
+
+def printable(text: object) -> str:
+    """A user's text without control characters, which would steer a terminal or break a table."""
+    text = str(text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)

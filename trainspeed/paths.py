@@ -29,3 +29,8 @@ def cache_folder() -> Path:
     except OSError:  # no home folder, as in some containers
         return Path(tempfile.mkdtemp(prefix="trainspeed-"))
     return folder
+
+
+def shown(path: Path) -> str:
+    """Relative where that is shorter."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

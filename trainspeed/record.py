@@ -10,7 +10,8 @@ from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from trainspeed.names import device_key
-from trainspeed.spec.config import SWITCHES
+from trainspeed.spec.precisions import STOCK
+from trainspeed.spec.switches import FIRST_SWITCHES, SWITCHES
 
 FORMAT_VERSION = 1
 STATUSES = ("ok", "oom", "failed", "invalid")
@@ -42,8 +43,8 @@ class Sample(NamedTuple):
 class Run:
     """Every field but `samples` and `details` is a column of the table `runs`; docs/results.md explains them.
 
-    None means unknown or not applicable. A field added later must default to None: files leave such
-    values out, so older runs keep their ids.
+    None means unknown or not applicable. A new column defaults to None: files leave such values out, so older runs
+    keep their ids. It goes last, so that exports keep their order.
     """
 
     id: str = ""
@@ -148,6 +149,8 @@ class Run:
     torchvision_version: str | None = None
     trainspeed_version: str | None = None
 
+    unit: str | None = None
+
     samples: tuple[Sample, ...] = field(default=(), repr=False)
     details: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
 
@@ -155,6 +158,15 @@ class Run:
     def samples_per_step(self) -> int:
         """Over all devices and accumulated batches."""
         return (self.batch_size or 0) * self.world_size * (self.accumulation or 1)
+
+    def noting(self, **details: Any) -> Run:
+        """With these details added, but for the empty ones."""
+        added = {name: value for name, value in details.items() if value not in (None, {}, [])}
+        return replace(self, details={**self.details, **added})
+
+    def flagging(self, **flags: bool) -> Run:
+        """With those of the flags that are true."""
+        return replace(self, flags=tuple(sorted({*self.flags, *(name for name in flags if flags[name])})))
 
     def row(self) -> dict[str, Any]:
         """The flat form: a row of the table `runs`, and what --json prints."""
@@ -197,12 +209,8 @@ class Key(NamedTuple):
     input_size: int | None
     num_classes: int | None
     precision: str | None
-    channels_last: bool | None
-    cudnn_benchmark: bool | None
-    fused_optimizer: bool | None
-    rewrite: bool | None
-    compile: bool | None
-    cuda_graph: bool | None
+    # In the order of SWITCHES. None is unknown.
+    switches: tuple[bool | None, ...]
     optimizer: str | None
     clip: float | None
     clipped: bool | None
@@ -228,11 +236,10 @@ class Key(NamedTuple):
 
     def task(self) -> Key:
         """The case without its recipe: the same arithmetic, by whatever means."""
-        no_parts: dict[str, Any] = dict.fromkeys(SWITCHES)
-        return self.case()._replace(precision=None, **no_parts)
+        return self.case()._replace(precision=None, switches=())
 
     def is_stock(self) -> bool:
-        return self.precision == "stock" and not any(getattr(self, part) for part in SWITCHES)
+        return self.precision == STOCK.name and not any(self.switches)
 
 
 def minor_version(version: str | None) -> str | None:
@@ -241,7 +248,7 @@ def minor_version(version: str | None) -> str | None:
 
 # The columns that the key is made from.
 KEY_COLUMNS = (
-    *("model", "model_hash", "device_type", "framework_version", "torchvision_version"),
+    *("model", "model_hash", "device_type", "framework_version", "torchvision_version", *SWITCHES),
     *(name for name in Key._fields if name in COLUMNS),
 )
 
@@ -251,6 +258,7 @@ def comparison_key(row: Row) -> Key:
     torchvision = row["torchvision_version"] and f"torchvision {minor_version(row['torchvision_version'])}"
     derived = {
         "workload": row["model_hash"] or row["model"],
+        "switches": tuple(row[name] if name in FIRST_SWITCHES else bool(row[name]) for name in SWITCHES),
         "threads": row["threads"] if row["device_type"] == "cpu" else None,
         "version": minor_version(row["framework_version"]) or torchvision,
         "device": device_key(row["device"]),

@@ -105,3 +105,10 @@ def drift(values: Sequence[float]) -> float:
     z = (slower - half * half / 2) / math.sqrt(half * half * (2 * half + 1) / 12)
     early, late = early_and_late(values)
     return late / early - 1 if abs(z) > 2.5 else 0.0
+
+
+def distance(values: Sequence[float], reference: Sequence[float]) -> float:
+    """‖values - reference‖ / ‖reference‖"""
+    if len(values) != len(reference):
+        return math.inf
+    return math.dist(values, reference) / (math.hypot(*reference) or 1e-30)

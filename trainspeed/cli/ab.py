@@ -76,7 +76,9 @@ def _live(args: argparse.Namespace, matches: list[ab_cases.Match], outcome: Outc
         display.is_terse = True
         for number, match in enumerate(matches, 1):
             display.title = f"[{number}/{len(matches)}]"
-            result = comparison.compare(*match, launcher_for, display)
+            result = comparison.compare(
+                match.baseline, match.candidate, match.gate, match.budget_s, launcher_for, display
+            )
             display.clear()
             for run in (result.baseline, result.candidate):
                 outcome.save(run)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from trainspeed.jobs import sweep
 from trainspeed.jobs.ab import sides
 from trainspeed.jobs.ab.gate import Gate
 from trainspeed.jobs.ab.sides import Side
-from trainspeed.spec import registry
 from trainspeed.spec.config import WEEK, Config, check_real
 
 BUDGET_S = 120.0
@@ -29,6 +28,8 @@ class Match(NamedTuple):
     candidate: Side
     gate: Gate
     budget_s: float
+    # What -m narrows a suite by. A loader's case has none.
+    model: str | None
 
 
 def _value(key: str, text: str) -> Any:
@@ -72,7 +73,7 @@ def _is_loader(settings: Mapping[str, Any]) -> bool:
     return any(name in settings for name in sides.LOADER_KEYS)
 
 
-def _expand(settings: dict[str, Any], only: Collection[str] | None = None) -> list[Match]:
+def _expand(settings: dict[str, Any]) -> list[Match]:
     own = [parse_side(settings.pop(name, "")) for name in ("baseline", "candidate")]
     ratios, max_ms = settings.pop("min_ratio", Gate.min_ratio), settings.pop("max_ms", None)
     check_real("--max-time", budget_s := settings.pop("max_time", BUDGET_S), WEEK)
@@ -88,10 +89,17 @@ def _expand(settings: dict[str, Any], only: Collection[str] | None = None) -> li
             _side("candidate", case, own[1]),
             Gate(ratios[index % len(ratios)], max_ms),
             budget_s,
+            None if _is_loader(case) else case["model"],
         )
         for index, case in enumerate(cases)
-        if only is None or (case["model"] in only and not _is_loader(case))
     ]
+
+
+def _overridden(settings: dict[str, Any], given: dict[str, Any]) -> list[Match]:
+    """The loader's options change only the loader's cases."""
+    if not _is_loader(settings):
+        given = {name: value for name, value in given.items() if name not in sides.LOADER_KEYS}
+    return _expand(settings | given)
 
 
 def matches(args: argparse.Namespace) -> list[Match]:
@@ -102,14 +110,4 @@ def matches(args: argparse.Namespace) -> list[Match]:
 
     from trainspeed.jobs import suite
 
-    only = registry.select(given.pop("model")) if "model" in given else None
-    for_models = {name: value for name, value in given.items() if name not in sides.LOADER_KEYS}
-    found = []
-    for place, settings in suite.load(args.suite, {*SIDE_KEYS, *names}):
-        try:
-            found += _expand(settings | (given if _is_loader(settings) else for_models), only)
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from error
-    if not found:
-        raise InputError(f"The suite {args.suite} has no case for -m {args.model}.")
-    return found
+    return suite.cases(args.suite, {*SIDE_KEYS, *names}, given, _overridden)

@@ -6,7 +6,7 @@ import argparse
 
 from trainspeed.cli import options
 from trainspeed.errors import InputError
-from trainspeed.report import units
+from trainspeed.report import labels
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,5 +35,5 @@ def main(args: argparse.Namespace) -> int:
         if args.json:
             terminal.print_json(row)
         else:
-            terminal.say(f"Forgot {row['id']}: {units.case(row)}, on {row['device']}")
+            terminal.say(f"Forgot {row['id']}: {labels.case(row)}, on {row['device']}")
     return 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from trainspeed import paths
 from trainspeed.cli import options
 from trainspeed.report.units import count
 
@@ -42,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
     if args.json:
         for run in added:
             terminal.print_json(run.row())
-    say(f"Added {count(len(added), 'run')} to {terminal.shown(store.path)}.")
+    say(f"Added {count(len(added), 'run')} to {paths.shown(store.path)}.")
     if all(report.skipped and "unfinished" not in report.skipped for report in reports):
         terminal.error("None of the files holds results; docs/importing.md lists the formats.")
         return 2

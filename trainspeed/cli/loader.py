@@ -12,7 +12,7 @@ from trainspeed.errors import InputError
 from trainspeed.jobs import loader_case
 from trainspeed.record import Run
 from trainspeed.report import units
-from trainspeed.spec import frameworks, registry
+from trainspeed.spec import refusals, registry
 from trainspeed.spec.config import Config, check_whole
 
 
@@ -30,20 +30,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _sentence(found: dict[str, Any], model: Run, loaders: list[Run]) -> str:
     assert model.throughput
-    text = f"The {found['limit']} is the limit: {model.model} takes {units.number(model.throughput)} samples/s"
+    speed = f"{units.number(model.throughput)} {units.rate([model.row()])}"
+    text = f"The {found['limit']} is the limit: {model.model} takes {speed}"
     need = f"about {units.count(found['workers_needed'], 'worker')}" if found["workers_needed"] else "no worker process"
     text += f" on {model.device}, which needs {need}"
-    cores = loaders[0].details["cores"]
-    return (
-        f"{text}; this machine has only {units.count(cores, 'core')}."
-        if found["workers_needed"] > cores
-        else f"{text}."
-    )
+    if found["workers_needed"] > (cores := loaders[0].details["cores"]):
+        text += f"; this machine has only {units.count(cores, 'core')}"
+    return f"{text}."
 
 
 def main(args: argparse.Namespace) -> int:
     config = Config(**{"batch_size": loader_case.PIPELINES[args.pipeline], **options.one_case(args, "loader")})
-    frameworks.check_loader(config)
+    refusals.check_loader(config)
     for workers in args.workers:
         check_whole("--workers", workers, 0, loader_case.MOST_WORKERS)
     if args.data is not None and not os.path.isdir(args.data):
@@ -66,13 +64,13 @@ def main(args: argparse.Namespace) -> int:
             size = model.input_size
         for workers in dict.fromkeys(args.workers):
             feed = loader_case.Feed(workers, args.pipeline, args.data)
-            runs.append(loader_case.measure_loader(feed, replace(config, input_size=size), launcher, display))
+            runs.append(loader_case.LoaderCase(feed, replace(config, input_size=size), launcher, display).measure())
             display.clear()
             outcome.report_briefly(runs[-1], f"{units.count(workers, 'worker')}:")
     good = [run for run in runs if run.throughput]
     found = loader_case.verdict(good, model) if model and model.throughput and good else {}
     if not args.json:
-        terminal.print_table(sweep_table.HEADER, sweep_table.cells([run.row() for run in runs], "workers"), range(1, 5))
+        terminal.print_table(*sweep_table.table([run.row() for run in runs], "workers"))
     if model and args.json:
         terminal.print_json(model.row() | found)
     if model and model.error:

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from trainspeed import __version__
 from trainspeed.errors import InputError, TrainspeedError
-from trainspeed.report.units import printable
+from trainspeed.names import printable
 
 # Command -> its module in this package, and what it does.
 COMMANDS = {

@@ -40,8 +40,11 @@ def main(args: argparse.Namespace) -> int:
         for row in counted:
             terminal.print_json(row)
     else:
-        cells = [[r["model"], str(r["input_size"]), f"{r['params']:,}", number(r["macs"] / 1e9)] for r in counted]
-        terminal.print_table(["Model", "Size", "Parameters", "GMACs"], cells, numeric=(1, 2, 3))
+        cells = [
+            [r["model"], str(r["input_size"]), r["size_means"], f"{r['params']:,}", number(r["macs"] / 1e9)]
+            for r in counted
+        ]
+        terminal.print_table(["Model", "Size", "-s sets", "Parameters", "GMACs"], cells, numeric=(1, 3, 4))
     for row in rows:
         if "error" in row:
             terminal.warn(f"Left out {row['model']}: {row['error']}")

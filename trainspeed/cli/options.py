@@ -9,16 +9,10 @@ from typing import Any
 
 from trainspeed.errors import InputError
 from trainspeed.spec import registry
-from trainspeed.spec.config import FRAMEWORK_NAMES, LARGEST, MODES, OPTIMIZERS, PRECISIONS, Config, option
-
-SWITCH_HELP = {
-    "channels_last": "keep images and weights in NHWC order",
-    "cudnn_benchmark": "let cuDNN try its algorithms for each layer",
-    "fused_optimizer": "update all weights in a few kernels",
-    "rewrite": "use faster forms of the stem, its pooling and attention, with the same maths",
-    "compile": "run the forward pass and the loss under torch.compile",
-    "cuda_graph": "replay the whole step as one CUDA graph",
-}
+from trainspeed.spec.config import LARGEST, MODES, OPTIMIZERS, Config, option
+from trainspeed.spec.frameworks import FRAMEWORKS
+from trainspeed.spec.precisions import COMPRESSIONS, PRECISIONS
+from trainspeed.spec.switches import SWITCHES
 
 
 def whole(text: str) -> int:
@@ -54,13 +48,7 @@ def add_json(parser: Any) -> None:
 def add_case(parser: argparse.ArgumentParser, *, sweeps: bool = True) -> None:
     lists = " (lists and globs in -m, -b, -s, --mode and --precision make a sweep)" if sweeps else ""
     add = parser.add_argument_group(f"what to measure{lists}").add_argument
-    add(
-        "-m",
-        "--model",
-        "--model_type",
-        metavar="NAME",
-        help="a name, timm:NAME or FILE.py (default: ResNet50)",
-    )
+    add("-m", "--model", "--model_type", metavar="NAME", help="a name, timm:NAME or FILE.py (default: ResNet50)")
     add(
         "-b",
         "--batch-size",
@@ -69,7 +57,14 @@ def add_case(parser: argparse.ArgumentParser, *, sweeps: bool = True) -> None:
         metavar="N",
         help="per device, or max (default: 64)",
     )
-    add("-s", "--input-size", "--input_size", type=listed(whole), metavar="N", help="default: the model's own")
+    add(
+        "-s",
+        "--input-size",
+        "--input_size",
+        type=listed(whole),
+        metavar="N",
+        help="what it sets, and its default, are in `models`",
+    )
     add("--num-classes", type=whole, metavar="N", help="default: 10")
     add("--mode", type=listed(str.lower), help=f"{', '.join(MODES)} (default: train)")
     add("--device", type=str.lower, help="cuda[:N], mps, xpu[:N] or cpu (default: the best available)")
@@ -80,49 +75,29 @@ def add_case(parser: argparse.ArgumentParser, *, sweeps: bool = True) -> None:
     add("--clip", type=real, metavar="NORM", help="clip the gradients to this norm")
 
     add = parser.add_argument_group("the tuned path").add_argument
-    add(
-        "--fast",
-        action="store_true",
-        default=None,
-        help="16-bit precision and every part that suits the device",
-    )
-    add(
-        "--precision",
-        type=listed(str.lower),
-        help=f"{', '.join(PRECISIONS)} (default: stock, PyTorch's own settings)",
-    )
-    for name, text in SWITCH_HELP.items():
-        add(option(name), action=argparse.BooleanOptionalAction, help=text)
+    add("--fast", action="store_true", default=None, help="16-bit precision and every part that suits the device")
+    add("--precision", type=listed(str.lower), help=f"{', '.join(PRECISIONS)} (default: stock, PyTorch's own settings)")
+    for name, switch in SWITCHES.items():
+        add(option(name), action=argparse.BooleanOptionalAction, help=switch.help)
 
 
 def add_parallel(parser: argparse.ArgumentParser, *, ladder: bool = False) -> None:
     add = parser.add_argument_group("several devices").add_argument
     if ladder:
-        add("--procs", type=listed(whole), default=[1, 2], metavar="N,N", help="ranks at each rung (default: 1,2)")
+        add("--procs", type=listed(whole), metavar="N,N", help="ranks at each rung (default: 1,2, or up to --gpu_ids)")
     else:
         add("--procs", type=whole, metavar="N", help="N ranks on this machine; across machines use torchrun")
     add("--strategy", type=str.lower, help="ddp or fsdp (default: ddp)")
     add("--accumulation", type=whole, metavar="N", help="accumulate the gradients of N batches for each update")
-    add("--compression", type=str.lower, metavar="TYPE", help="send gradients as fp16 or bf16")
+    add("--compression", type=str.lower, metavar="TYPE", help=f"send gradients as {' or '.join(COMPRESSIONS)}")
     add("--sync-bn", action="store_true", default=None, help="take BatchNorm's statistics over all ranks")
 
 
 def add_timing(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("how long to measure")
     add = group.add_argument
-    add(
-        "--steps",
-        "--max_step",
-        type=whole,
-        metavar="N",
-        help="time exactly N steps (default: until within 1%%)",
-    )
-    add(
-        "--warmup",
-        type=whole,
-        metavar="N",
-        help="untimed steps first (default: until steps stop getting faster)",
-    )
+    add("--steps", "--max_step", type=whole, metavar="N", help="time exactly N steps (default: until within 1%%)")
+    add("--warmup", type=whole, metavar="N", help="untimed steps first (default: until steps stop getting faster)")
     add("--max-time", type=real, metavar="S", help="cap on sampling, in seconds (default: 15)")
     add("--duration", type=real, metavar="S", help="keep going for S seconds; report early against sustained")
     add("--repeats", type=whole, metavar="N", help="use N fresh processes, and give the interval between them")
@@ -135,7 +110,7 @@ def add_timeout(parser: Any) -> None:
 
 def add_python(parser: Any) -> None:
     add = parser.add_argument
-    add("--framework", type=str.lower, help=f"{', '.join(FRAMEWORK_NAMES)} (default: torch)")
+    add("--framework", type=str.lower, help=f"{', '.join(FRAMEWORKS)} (default: torch)")
     add("--python", metavar="PATH", help="another interpreter for the workers; it needs only the framework")
 
 

@@ -6,12 +6,13 @@ import argparse
 import contextlib
 from collections.abc import Collection
 
+from trainspeed import paths
 from trainspeed.cli import terminal
 from trainspeed.compare import neighbours
 from trainspeed.compare.pooling import POOL_COLUMNS
 from trainspeed.errors import StoreError, TrainspeedError
 from trainspeed.record import Run
-from trainspeed.report import advice, neighbours_text, run_summary, units
+from trainspeed.report import advice, labels, neighbours_text, run_summary, units
 from trainspeed.results.store import Store
 
 
@@ -37,15 +38,17 @@ class Outcome:
             terminal.error(str(error))
             self.exit_status, self.store_works = 1, False
             return "not in the database; see the error above"
-        return f"{run.id} in {terminal.shown(self.store.path)} and {terminal.shown(file.parent)}"
+        return f"{run.id} in {paths.shown(self.store.path)} and {paths.shown(file.parent)}"
 
     def report_briefly(self, run: Run, prefix: str) -> None:
         """One line, for a case among many."""
         self.save(run)
         if self.as_json:
             terminal.print_json(run.row())
-        figure = f"{units.number(run.throughput, 4)} samples/s" if run.throughput else f"{run.status}: {run.error}"
-        terminal.note(f"{prefix} {units.case(run.row())}: {figure}")
+        figure = f"{run.status}: {run.error}"
+        if run.throughput:
+            figure = f"{units.number(run.throughput, 4)} {units.rate([run.row()])}"
+        terminal.note(f"{prefix} {labels.case(run.row())}: {figure}")
 
     def nearest(self, run: Run, without: Collection[str] = ()) -> neighbours.Neighbours:
         if run.status == "ok" and self.store_works:
@@ -60,7 +63,7 @@ class Outcome:
             for name, text in advice.warnings(run):
                 terminal.warn(f"{name}: {text}")
         else:
-            terminal.say(f"{units.case(run.row())}, on {run.device}", "bold")
+            terminal.say(f"{labels.case(run.row())}, on {run.device}", "bold")
             status = [] if run.status == "ok" else [("Status", run.status)]
             terminal.print_pairs([*status, *run_summary.lines(run), ("Saved", place)])
             terminal.print_pairs([("Warning", f"{n}: {text}") for n, text in advice.warnings(run)], "yellow")

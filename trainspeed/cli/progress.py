@@ -9,7 +9,7 @@ from rich.text import Text
 
 from trainspeed.cli import terminal
 from trainspeed.jobs.observer import Observer
-from trainspeed.report.units import printable
+from trainspeed.names import printable
 
 REDRAW_S = 0.2
 PIPED_LINE_S = 10.0

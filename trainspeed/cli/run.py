@@ -6,12 +6,12 @@ import argparse
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from trainspeed.cli import options
 from trainspeed.errors import InputError
 from trainspeed.jobs import sweep
 from trainspeed.jobs.launch import ranks
-from trainspeed.spec import registry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,26 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_output(parser)
 
 
-def _cases(args: argparse.Namespace) -> list[sweep.Planned]:
+def _overridden(settings: dict[str, Any], given: dict[str, Any]) -> list[sweep.Entry]:
+    if given.keys() & {"steps", "duration"}:  # Either replaces both.
+        settings = {name: value for name, value in settings.items() if name not in ("steps", "duration")}
+    return sweep.grid(settings | given)
+
+
+def _cases(args: argparse.Namespace) -> list[sweep.Entry]:
     given = options.settings(args)
+    cases = sweep.grid(given)  # also with a suite, so that a bad option is not blamed on it
     if args.suite is None:
-        return sweep.grid(given)
+        return cases
 
     from trainspeed.jobs import suite
 
-    sweep.grid(given)  # so that a bad option is not blamed on the suite
-    only = registry.select(given.pop("model")) if "model" in given else None
-    cases = []
-    for place, settings in suite.load(args.suite, sweep.FIELDS):
-        if given.keys() & {"steps", "duration"}:
-            settings = {name: value for name, value in settings.items() if name not in ("steps", "duration")}
-        try:
-            cases += [case for case in sweep.grid(settings | given) if not only or case.config.model in only]
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from error
-    if not cases:
-        raise InputError(f"The suite {args.suite} has no case for -m {args.model}.")
-    return list(dict.fromkeys(cases))
+    return list(dict.fromkeys(suite.cases(args.suite, sweep.FIELDS, given, _overridden)))
 
 
 @contextlib.contextmanager

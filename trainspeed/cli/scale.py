@@ -11,6 +11,8 @@ from trainspeed.errors import InputError
 from trainspeed.record import Row
 from trainspeed.report import units
 from trainspeed.spec.config import PARALLEL_ONLY, Config
+from trainspeed.spec.precisions import STOCK
+from trainspeed.spec.switches import SWITCHES
 from trainspeed.worker.host import usable_cores
 
 
@@ -23,8 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _configs(args: argparse.Namespace) -> list[Config]:
-    counts, args.procs = sorted(set(args.procs)), None
+    counts, args.procs = args.procs, None
     settings = options.one_case(args, "scale")
+    most = settings.get("procs", 2)  # of the GPUs that are listed
+    counts = sorted(set(counts or [*(2**power for power in range(most.bit_length())), most]))
     alone = {name: value for name, value in settings.items() if name not in PARALLEL_ONLY}
     return [Config(**{**(settings if count != 1 else alone), "procs": count}) for count in counts]
 
@@ -46,7 +50,7 @@ def main(args: argparse.Namespace) -> int:
     from trainspeed.compare.scaling import ladder_with
     from trainspeed.jobs.launch.ranks import under_torchrun
     from trainspeed.jobs.launch.workers import Launcher
-    from trainspeed.jobs.model_case import Case, measure
+    from trainspeed.jobs.model_case import ModelCase, measure
     from trainspeed.report import advice, tables
 
     if under_torchrun():
@@ -54,10 +58,12 @@ def main(args: argparse.Namespace) -> int:
     outcome, runs = Outcome(args), []
     with Launcher(args.python, debug=args.debug) as launcher, ProgressDisplay() as display:
         # The largest job first, so that too many ranks are refused at once. Every rung gets its recipe.
-        largest = Case(configs[-1], launcher, display)
-        largest.plan()
-        shared: dict[str, Any] = largest.unsuited_parts()
-        if largest.machine["device_type"] == "cpu" and not configs[0].threads:
+        largest = ModelCase(configs[-1], launcher, display)
+        recipe = largest.decide().recipe
+        shared: dict[str, Any] = {name: False for name in SWITCHES if not recipe.has(name)}
+        if recipe.arithmetic is STOCK:
+            shared["precision"] = STOCK.name
+        if largest.planner.machine.device.type == "cpu" and not configs[0].threads:
             shared["threads"] = max(1, usable_cores() // (configs[-1].procs or 1))
         for config in configs:
             display.title = units.count(config.procs or 1, "rank")
@@ -74,7 +80,7 @@ def main(args: argparse.Namespace) -> int:
     elif ladder:
         title, *cells = tables.ladder_cells([ladder])
         lines = [title, *(line + _links(row) for line, row in zip(cells, rows, strict=True))]
-        terminal.print_table([*tables.LADDER_HEADER, "Communication", "All-reduce"], lines, range(8))
+        terminal.print_table([*tables.ladder_header([ladder]), "Communication", "All-reduce"], lines, range(8))
     if ladder and not ladder.one_device:
         terminal.warn("There is no one-device run with the same settings, so no speedup. Add 1 to --procs.")
     for run in runs:

@@ -10,7 +10,7 @@ from trainspeed import paths
 from trainspeed.cli import options
 from trainspeed.errors import InputError, TrainspeedError
 from trainspeed.record import Run
-from trainspeed.report import units
+from trainspeed.report import labels, units
 
 FILTERS = ("model", "device", "label")
 
@@ -50,7 +50,7 @@ def _pick(args: argparse.Namespace, folder: Path) -> list[Run]:
             problems.append("others cannot run your model file; give this run's id to submit it all the same")
         if problems:
             refused += 1
-            terminal.warn(f"Left out {run.id} ({units.case(run.row())}): {'; '.join(problems)}.")
+            terminal.warn(f"Left out {run.id} ({labels.case(run.row())}): {'; '.join(problems)}.")
         else:
             picked.append(run)
     if refused and (args.ids or not picked):
@@ -76,9 +76,7 @@ def main(args: argparse.Namespace) -> int:
     terminal.print_pairs(submission.public_data(runs))
     terminal.say()
     if files:
-        terminal.say(
-            f"Wrote {units.count(len(files), 'file')} to {terminal.shown(folder)}. In your clone, run:", "bold"
-        )
+        terminal.say(f"Wrote {units.count(len(files), 'file')} to {paths.shown(folder)}. In your clone, run:", "bold")
         for step in submission.git_steps(runs):
             terminal.say(f"  {step}")
         terminal.say("Leave results.db out of the commit; every copy picks the files up by itself.")

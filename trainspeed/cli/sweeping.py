@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from trainspeed import paths
 from trainspeed.cli import terminal
 from trainspeed.cli.outcome import Outcome
 from trainspeed.cli.progress import ProgressDisplay
-from trainspeed.compare.pooling import POOL_COLUMNS
 from trainspeed.errors import InputError, UnusableMachine
-from trainspeed.jobs import sweep
+from trainspeed.jobs import model_case, sweep
 from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.jobs.resume import Done
 from trainspeed.record import Row, Run
-from trainspeed.report import advice, run_summary, sweep_table, units
+from trainspeed.report import advice, labels, run_summary, sweep_table, units
 from trainspeed.spec import registry
 from trainspeed.spec.config import LARGEST
 
 
-def _settings(case: sweep.Planned) -> dict[str, object]:
+def _settings(case: sweep.Entry) -> dict[str, object]:
     config, model = case.config, registry.resolve(case.config.model)
     return {
         "model": model.name,
@@ -29,35 +31,25 @@ def _settings(case: sweep.Planned) -> dict[str, object]:
     }
 
 
-def _name(case: sweep.Planned) -> str:
+def _name(case: sweep.Entry) -> str:
     model, batch, size, mode, precision = _settings(case).values()
     return f"{model} {f'{batch} x {size}' if size else f'batch {batch}'}, {mode}, {precision}"
 
 
 class Sweep:
     def __init__(
-        self, cases: Sequence[sweep.Planned], launcher: Launcher, display: ProgressDisplay, outcome: Outcome
+        self, cases: Sequence[sweep.Entry], launcher: Launcher, display: ProgressDisplay, outcome: Outcome
     ) -> None:
         self.waiting, self.launcher, self.display, self.outcome = list(cases), launcher, display, outcome
         self.earlier: list[Row] = []
 
     def skip_done(self) -> None:
-        store = self.outcome.store
-        rows = store.own_rows(POOL_COLUMNS)
-        searched = rows and any(case.wants_largest for case in self.waiting)
-        runs = store.runs({"id": [row["id"] for row in rows]}) if searched else []
-        done = sweep.Done(list(rows), {run.id for run in runs if run.details.get("largest_batch")}, self.launcher)
+        done = Done(self.outcome.store, self.launcher, any(case.wants_largest for case in self.waiting))
         self.display.phase("Looking for finished cases")
         cases, self.waiting = self.waiting, []
         for index, case in enumerate(cases):
             self.display.progress(index / len(cases))
-            try:
-                row = done.find(case)
-            except UnusableMachine:
-                raise
-            except InputError:  # The case reports it when its turn comes.
-                row = None
-            if row:
+            if row := done.find(case):
                 self.earlier.append(row)
                 self.outcome.exit_status |= row["status"] != "ok"
             else:
@@ -65,13 +57,30 @@ class Sweep:
         self.display.clear()
         terminal.note(f"Skipping {len(self.earlier)} of {units.count(len(cases), 'case')}, already done here.")
 
+    @contextlib.contextmanager
+    def _left_out_if_refused(self, case: sweep.Entry) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if isinstance(error, UnusableMachine):
+                raise
+            self.display.clear()
+            terminal.error(f"Left out {_name(case)}: {error}")
+            self.outcome.exit_status = 1
+
     def list_cases(self) -> None:
+        listed = 0
         for case in self.waiting:
-            if self.outcome.as_json:
-                terminal.print_json(_settings(case))
-            else:
-                terminal.say(_name(case))
-        terminal.note(f"{units.count(len(self.waiting), 'case')} would run.")
+            with self._left_out_if_refused(case):
+                model_case.check(case.config)
+                listed += 1
+                if self.outcome.as_json:
+                    terminal.print_json(_settings(case))
+                else:
+                    terminal.say(_name(case))
+        if self.waiting and not listed:
+            raise InputError("None of the cases can run.")
+        terminal.note(f"{units.count(listed, 'case')} would run.")
 
     def run(self) -> None:
         runs: list[Run] = []
@@ -79,15 +88,8 @@ class Sweep:
         try:
             for index, case in enumerate(self.waiting):
                 self.display.title = f"{self._position(index, ends)} {_name(case)}"
-                try:
+                with self._left_out_if_refused(case):
                     runs.append(sweep.run_case(case, self.launcher, self.display))
-                except UnusableMachine:
-                    raise
-                except InputError as error:
-                    self.display.clear()
-                    terminal.error(f"Left out {_name(case)}: {error}")
-                    self.outcome.exit_status = 1
-                else:
                     self.display.clear()
                     self.outcome.report_briefly(runs[-1], self._position(index, [*ends, time.monotonic()]))
                 ends.append(time.monotonic())
@@ -111,22 +113,20 @@ class Sweep:
         return f"[{index + 1}/{len(self.waiting)}{left}]"
 
     def _close(self, runs: list[Run]) -> None:
-        terminal.print_table(
-            sweep_table.HEADER, sweep_table.cells([*self.earlier, *(r.row() for r in runs)]), range(1, 5)
-        )
+        terminal.print_table(*sweep_table.table([*self.earlier, *(r.row() for r in runs)]))
         for run in runs:
             if run.details.get("profile"):
-                terminal.say(units.case(run.row()), "bold")
+                terminal.say(labels.case(run.row()), "bold")
                 terminal.print_pairs(run_summary.diagnosis(run))
         # Each kind of warning once, with the advice for its first case.
         first: dict[str, str] = {}
         for run in runs:
             for name, text in advice.warnings(run):
-                first.setdefault(name, f"{name}, as in {run.model} {units.shape(run.row())}: {text}")
+                first.setdefault(name, f"{name}, as in {run.model} {labels.shape(run.row())}: {text}")
         terminal.print_pairs((("Warning", text) for text in first.values()), "yellow")
         own = {run.id for run in runs}
         if places := list(sweep_table.placement([(run, self.outcome.nearest(run, own)) for run in runs])):
             terminal.say()
             terminal.print_table(["Against", "Yours is", "Range", "Cases", ""], places, range(1, 4))
         if runs and self.outcome.saves and self.outcome.store_works:
-            terminal.say(f"Saved {units.count(len(runs), 'run')} in {terminal.shown(self.outcome.store.path)}.")
+            terminal.say(f"Saved {units.count(len(runs), 'run')} in {paths.shown(self.outcome.store.path)}.")

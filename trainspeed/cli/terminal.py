@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import json
 import sys
-import textwrap
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
-from rich.cells import cell_len, set_cell_size
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-from trainspeed.report.units import printable
+from trainspeed.names import printable
 
 UNLIMITED_WIDTH = 10_000
+GAP, NARROWEST_NAME, NARROWEST_TEXT = 2, 12, 30
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -41,11 +41,6 @@ def error(text: str) -> None:
     console(stderr=True).print(Text(f"error: {printable(text)}", "red"), soft_wrap=True)
 
 
-def shown(path: Path) -> str:
-    """Relative where that is shorter."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
 def json_line(row: Mapping[str, Any]) -> str:
     return json.dumps(row, allow_nan=False)
 
@@ -54,28 +49,46 @@ def print_json(row: Mapping[str, Any]) -> None:
     print(json_line(row), flush=True)
 
 
+def _print_grid(rows: Iterable[Sequence[Text]], widths: Sequence[int], numeric: Collection[int], indent: int) -> None:
+    """Text that is too long wraps within its column. Nothing is ever cut off, and no line ends in spaces."""
+    grid, out = Table.grid(padding=(0, GAP)), console()
+    for index, width in enumerate(widths):
+        grid.add_column(width=width, justify="right" if index in numeric else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    text = Text()
+    for line in out.render_lines(grid, out.options.update_width(sum(widths) + GAP * len(widths)), pad=False):
+        text += Text.assemble(" " * indent, *((part.text, part.style or "") for part in line))
+        text.rstrip()
+        text += "\n"
+    out.print(text, soft_wrap=True, end="")
+
+
 def print_pairs(pairs: Iterable[tuple[str, str]], style: str = "cyan") -> None:
     """Names on the left; long values wrap beneath themselves."""
-    out, listed = console(), [(printable(name), printable(value)) for name, value in pairs]
-    indent = 3 + max([13, *(cell_len(name) for name, _ in listed)])
-    for name, value in listed:
-        for line in textwrap.wrap(value, max(30, out.width - indent), break_on_hyphens=False) or [""]:
-            out.print(Text.assemble((set_cell_size(f"  {name}", indent), style), line), soft_wrap=True)
-            name = ""
+    if rows := [(Text(printable(name), style), Text(printable(value))) for name, value in pairs]:
+        names, values = (max(cell.cell_len for cell in column) for column in zip(*rows, strict=True))
+        names = max(names, NARROWEST_NAME)
+        _print_grid(rows, [names, min(values, max(NARROWEST_TEXT, console().width - names - 2 * GAP))], (), GAP)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Iterable[int] = ()) -> None:
-    """A row of one cell is a heading for the rows below it."""
-    lines = [[printable(cell) for cell in row] for row in [header, *rows]]
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[int] = ()) -> None:
+    """A row of one cell is a heading for the rows below it.
+
+    A cell of rich's cannot span columns, so each group is a grid of its own, and all get the same widths.
+    """
+    lines = [[Text(printable(cell), "bold") for cell in header]]
+    lines += [[Text(printable(cell)) for cell in row] for row in rows]
     full = [line for line in lines if len(line) > 1]
-    widths = [max(map(cell_len, column)) for column in zip(*full, strict=True)]
-    right, margin = set(numeric), "  " if len(full) < len(lines) else ""
-    text = Text()
-    for number, line in enumerate(lines):
-        if len(line) == 1:
-            text.append(f"{line[0]}\n", "cyan")
-            continue
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        cells = [gaps[i] + cell if i in right else cell + gaps[i] for i, cell in enumerate(line)]
-        text.append(f"{margin}{'  '.join(cells)}".rstrip() + "\n", "" if number else "bold")
-    console().print(text, soft_wrap=True, end="")
+    widths = [max(1, *(cell.cell_len for cell in column)) for column in zip(*full, strict=True)]
+    indent = GAP if len(full) < len(lines) else 0
+    if texts := [index for index in range(len(widths)) if index not in numeric]:
+        widest = max(texts, key=widths.__getitem__)
+        room = console().width - indent - (sum(widths) - widths[widest]) - GAP * (len(widths) - 1)
+        widths[widest] = min(widths[widest], max(NARROWEST_TEXT, room))
+    for is_heading, group in groupby(lines, lambda line: len(line) == 1):
+        if is_heading:
+            for (heading,) in group:
+                say(heading.plain, "cyan")
+        else:
+            _print_grid(group, widths, numeric, indent)

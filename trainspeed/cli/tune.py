@@ -10,13 +10,12 @@ from trainspeed.cli import options
 from trainspeed.errors import InputError
 from trainspeed.jobs.launch.ranks import under_torchrun
 from trainspeed.record import Run
-from trainspeed.report import snippet, units
+from trainspeed.report import labels, snippet, units
 from trainspeed.spec.config import WEEK, Config, check_real
+from trainspeed.spec.frameworks import FRAMEWORKS
 
 if TYPE_CHECKING:
     from trainspeed.jobs.tune.search import Tuning
-
-HEADER = ("Recipe", "Samples/s", "Gain", "Total", "Memory", "J/sample", "Compiling")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +52,7 @@ def _cells(rung: dict[str, Any]) -> list[str]:
     is_change = rung["rung"].startswith("+")
     payback = rung["payback_steps"]
     return [
-        f"{units.recipe(rung)}, batch {rung['batch_size']}" if rung["rung"] == "start" else rung["rung"],
+        f"{labels.recipe(rung)}, batch {rung['batch_size']}" if rung["rung"] == "start" else rung["rung"],
         units.number(rung["throughput"], 4),
         f"{rung['gain']:.2f} x" if is_change else "",
         f"{rung['speedup']:.2f} x",
@@ -68,7 +67,7 @@ def main(args: argparse.Namespace) -> int:
     if settings.get("fast"):
         raise InputError("--fast would leave nothing to search; drop it.")
     config = Config(**settings)
-    if config.framework != "torch":
+    if not FRAMEWORKS[config.framework].has_tune:
         raise InputError(f"`tune` searches PyTorch's settings; with --framework {config.framework}, try --fast.")
     if config.procs or under_torchrun():
         raise InputError("`tune` searches on one device; give its recipe to --procs or torchrun afterwards.")
@@ -91,15 +90,18 @@ def main(args: argparse.Namespace) -> int:
     # The rungs between are not saved: they are short, and were picked for being fast.
     saved = [outcome.save(run) for run in (stock.run, tuning.confirmed) if run]
     winner = tuning.ladder[-1] if tuning.holds else stock
-    assert winner.run
-    advice = {"command": snippet.command(winner.config), "code": snippet.code(winner.run)}
+    assert winner.run and winner.plan
+    advice = {"command": snippet.command(winner.plan), "code": snippet.code(winner.run)}
     rungs, say = _rungs(tuning), terminal.warn if args.json else terminal.say
     if args.json:
         for rung in rungs:
             terminal.print_json(rung | (advice if rung is rungs[-1 if tuning.holds else 0] else {}))
     else:
         terminal.say(f"{stock.run.model}, size {stock.run.input_size}, on {stock.run.device}", "bold")
-        terminal.print_table(HEADER, map(_cells, rungs), range(1, 6))
+        speed, energy = units.rate(rungs).capitalize(), f"J/{units.sample(rungs)}"
+        terminal.print_table(
+            ["Recipe", speed, "Gain", "Total", "Memory", energy, "Compiling"], map(_cells, rungs), range(1, 6)
+        )
     for trial in tuning.rejected:
         say(f"Not kept: {describe(trial.change)}: {trial.rejected}.")
     if tuning.confirmed and not tuning.holds:

@@ -33,7 +33,7 @@ def main(args: argparse.Namespace) -> int:
 
     tracked = [paths.SHIPPED / "results" / source for source in TRACKED_SOURCES]
     files = _files(args.paths or [folder for folder in tracked if folder.exists()])
-    verdicts = {terminal.shown(file): validation.file_problems(file) for file in files}
+    verdicts = {paths.shown(file): validation.file_problems(file) for file in files}
     scope = count(len(files), "run file")
     if not args.paths:
         committed = validation.committed_problems(paths.SHIPPED)

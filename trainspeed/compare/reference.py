@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainspeed.names import canonical_device, device_key
+from trainspeed.spec.precisions import PRECISIONS
 
 COUNTS_FILE = Path(__file__).with_name("counts.csv")
 
@@ -30,7 +31,7 @@ class Peaks(NamedTuple):
         """The fastest arithmetic that a run at this precision may use."""
         if precision is None:
             return max(self.tflops, key=self.tflops.__getitem__)
-        unit = "tf32" if precision == "stock" else precision
+        unit = PRECISIONS[precision].peak if precision in PRECISIONS else precision
         return unit if unit in self.tflops else "fp32"
 
 
@@ -38,7 +39,7 @@ class Peaks(NamedTuple):
 def _peaks() -> dict[str, Peaks]:
     table = {}
     for row in _read(Path(__file__).with_name("peaks.csv")):
-        tflops = {unit: float(row[unit]) for unit in ("fp32", "tf32", "fp16", "bf16") if row[unit]}
+        tflops = {each.peak: float(row[each.peak]) for each in PRECISIONS.values() if row[each.peak]}
         for name in filter(None, (row["device"], row["also_known_as"])):
             table[device_key(name)] = Peaks(name, tflops, float(row["bandwidth_gb_s"]))
     return table

@@ -5,38 +5,41 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from trainspeed.errors import TrainspeedError
 from trainspeed.jobs.launch.workers import Launcher, Worker
+from trainspeed.jobs.model_case import inspection
+from trainspeed.protocol import Inspect
 from trainspeed.spec import registry
 from trainspeed.spec.config import Config
 from trainspeed.worker.host import usable_cores
 
 MOST_WORKERS = 4
+LISTED = ("input_size", "params", "macs", "macs_thop", "unit", "size_means")
 
 
 def count_models(configs: Sequence[Config], launcher: Launcher) -> Iterator[dict[str, Any]]:
     """For each config in order, its model's name with the counts or with `error`."""
     waiting = deque(configs)
-    running: deque[tuple[str, Worker]] = deque()
+    running: deque[tuple[Inspect, Worker]] = deque()
     with contextlib.ExitStack() as stack:
 
         def hand_out(worker: Worker | None) -> None:
             config = waiting.popleft()
-            model = registry.resolve(config.model)
+            request = inspection(config)
             worker = worker or stack.enter_context(launcher.start(config.timeout))
-            worker.send("inspect", model=asdict(model), config=asdict(config))
-            running.append((model.name, worker))
+            worker.send(request)
+            running.append((request, worker))
 
         for _ in range(min(usable_cores(), MOST_WORKERS, len(configs))):
             hand_out(None)
         while running:
-            name, worker = running.popleft()
+            request, worker = running.popleft()
+            name = request.model.name
             try:
-                counts = worker.receive()
-                row = {key: counts[key] for key in ("input_size", "params", "macs", "macs_thop")}
+                counts = worker.receive(request)
+                row = {key: getattr(counts, key) for key in LISTED}
             except TrainspeedError as error:
                 row = {"error": str(error)}
             # Nothing is timed here, so a worker may serve again, unless a user's code has run in it.

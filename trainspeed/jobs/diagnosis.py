@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 # A card that is busy for less of a step than this is waiting for the host.
 BUSY_ENOUGH = 0.75
 # Without a profiler, a backlog below this share of a step shows a card that keeps up with ease.
@@ -18,11 +16,11 @@ def device_lags(backlog_s: float, step_s: float) -> bool:
     return backlog_s >= BUSY_ENOUGH * step_s
 
 
-def limit(backlog_s: float, step_s: float, busy_s: float | None) -> dict[str, Any]:
-    """`busy_s` is the time per step in which a kernel ran, where it was measured."""
+def limit(backlog_s: float, step_s: float, busy_s: float | None) -> tuple[str | None, float | None]:
+    """What limited a step, and the card's busy share. `busy_s` is its time in kernels, where that was measured."""
     if busy_s:
         share = min(1.0, busy_s / step_s)
-        return {"limited_by": "device" if share >= BUSY_ENOUGH else "host", "device_busy_share": share}
+        return "device" if share >= BUSY_ENOUGH else "host", share
     if device_lags(backlog_s, step_s):
-        return {"limited_by": "device"}
-    return {"limited_by": "host" if backlog_s < NO_BACKLOG * step_s else None}
+        return "device", None
+    return "host" if backlog_s < NO_BACKLOG * step_s else None, None

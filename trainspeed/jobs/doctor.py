@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from trainspeed import protocol
 from trainspeed.jobs import telemetry
 from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.machine import Device
 from trainspeed.spec.config import Config
 
 SLOWING_VARIABLES = {
@@ -42,25 +45,37 @@ def _setting(pattern: str) -> set[str]:
         return set()
 
 
+def _described(device: Device) -> dict[str, Any]:
+    """A device's columns, what it can do, and NVML's readings where there are any."""
+    card, readings = telemetry.Card.find(device.uuid) if device.type == "cuda" else None, {}
+    if card:
+        device, reading = replace(device, driver=card.driver()), card.read()
+        readings = card.limits() | {
+            "other_load_percent": card.other_load(),
+            "temperature_c": reading.temperature_c,
+            "slowdowns": [text for bits, text in telemetry.SLOWDOWNS.items() if (reading.slowdowns or 0) & bits],
+        }
+    return dict(**device.columns(), half=device.half, tf32=device.has_tf32, **readings)
+
+
 def survey(device: str, launcher: Launcher) -> dict[str, Any]:
+    """What `doctor --json` prints, but for the database and the findings."""
     with launcher.start(Config.timeout) as worker:
-        facts = worker.call("open", device=device) | worker.call("survey")
-    del facts["uuid"]
-    for name, description in facts["devices"].items():
-        uuid = description.pop("uuid")
-        if name.startswith("cuda") and (card := telemetry.Card.find(uuid)):
-            facts["driver"] = card.driver()
-            reading = card.read()
-            slowdowns = [text for bits, text in telemetry.SLOWDOWNS.items() if (reading.slowdowns or 0) & bits]
-            description |= card.limits() | {
-                "other_load_percent": card.other_load(),
-                "temperature_c": reading.temperature_c,
-                "slowdowns": slowdowns,
-            }
-    return facts | {
-        "busy_cores": _busy_cores(),
-        "on_battery": "Discharging" in _setting("class/power_supply/BAT*/status"),
-    }
+        machine, inventory = worker.call(protocol.Open(device)), worker.call(protocol.Survey())
+    return dict(
+        **asdict(machine.host),
+        **asdict(machine.software),
+        **_described(machine.device),
+        threads=machine.threads,
+        cpu_reason=machine.cpu_reason,
+        node=machine.node,
+        devices={name: _described(each) for name, each in inventory.devices.items()},
+        packages=inventory.packages,
+        compiler=inventory.has_compiler,
+        available_memory_bytes=inventory.available_memory_bytes,
+        busy_cores=_busy_cores(),
+        on_battery="Discharging" in _setting("class/power_supply/BAT*/status"),
+    )
 
 
 def _card_findings(name: str, card: dict[str, Any]) -> Iterator[str]:

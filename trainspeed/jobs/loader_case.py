@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainspeed import paths, privacy, summary
+from trainspeed import paths, privacy, protocol
+from trainspeed.jobs import run_record
+from trainspeed.jobs.case import Case, Session
 from trainspeed.jobs.launch.workers import Launcher, Worker, WorkerFault
 from trainspeed.jobs.observer import SILENT, Observer
-from trainspeed.jobs.run_record import base_run, failed
-from trainspeed.jobs.sampling import Sampler, stop_reason
+from trainspeed.jobs.sampling import Sampler
+from trainspeed.machine import Machine
 from trainspeed.record import Run
-from trainspeed.spec import frameworks
+from trainspeed.spec import refusals
 from trainspeed.spec.config import Config
 
 # Each pipeline's default batch size.
@@ -31,53 +33,39 @@ class Feed:
     data: str | None = None
 
 
-class LoaderSession:
-    """A fresh worker with a running loader."""
+class LoaderSession(Session):
+    def __init__(self, worker: Worker, feed: Feed, config: Config, observer: Observer) -> None:
+        self.worker, self.observer = worker, observer
+        multiple = TURNS_PER_BLOCK * feed.workers or 1
+        self.sampler = Sampler(lambda steps: worker.call(protocol.Load(steps)), config, multiple=multiple)
 
-    def __init__(self, worker: Worker, feed: Feed, config: Config) -> None:
-        self.worker = worker
-        self.sampler = Sampler(self._time_block, config, multiple=TURNS_PER_BLOCK * feed.workers or 1)
+    def sample(self) -> None:
+        for _ in self.sampler.sample():
+            self.observer.progress(self.sampler.progress())
 
-    def _time_block(self, steps: int) -> float:
-        return self.worker.call("load", steps=steps)["seconds"]
-
-    def finish(self) -> None:
-        self.worker.call("close_loader")
+    def finish(self, diagnose: bool = False) -> None:
+        self.worker.call(protocol.CloseLoader())
 
     def close(self) -> None:
         self.worker.close()
 
-    def __enter__(self) -> LoaderSession:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class LoaderCase:
-    """What `measurement.Case` is to a model."""
-
+class LoaderCase(Case[LoaderSession]):
     def __init__(self, feed: Feed, config: Config, launcher: Launcher, observer: Observer = SILENT) -> None:
-        frameworks.check_loader(config)
-        self.feed, self.config, self.observer = feed, config, observer
-        self.launcher = launcher.for_framework(config.framework)
-        self._shape = {"workers": feed.workers, "pipeline": feed.pipeline, "batch_size": config.batch_size}
-        self._size = config.input_size or 224
-        self._facts: dict[str, Any] = {
-            "model": "DataLoader",
-            "mode": "loader",
-            "label": config.label,
-            "framework": config.framework,
-        }
+        refusals.check_loader(config)
+        super().__init__(config, launcher, observer)
+        self.feed, self._size, self._machine = feed, config.input_size or 224, Machine()
+        self._images: protocol.Images | None = None
 
     def start(self) -> LoaderSession:
-        self.observer.phase(f"Loading with --workers {self.feed.workers}")
-        data, tick = self.feed.data, self.observer.progress
-        source = {"folder": os.path.abspath(data or paths.cache_folder() / "photos-1"), "generate": not data}
-        session = LoaderSession(self.launcher.start(self.config.timeout), self.feed, self.config)
+        feed, config, tick = self.feed, self.config, self.observer.progress
+        self.observer.phase(f"Loading with --workers {feed.workers}")
+        folder = os.path.abspath(feed.data or paths.cache_folder() / "photos-1")
+        request = protocol.OpenLoader(folder, not feed.data, feed.pipeline, self._size, config.batch_size, feed.workers)
+        session = LoaderSession(self.launcher.start(config.timeout), feed, config, self.observer)
         try:
-            self._facts |= session.worker.call("open", tick, device="cpu", threads=self.config.threads or 1)
-            self._facts |= session.worker.call("open_loader", tick, size=self._size, **source, **self._shape)
+            self._machine = session.worker.call(protocol.Open("cpu", config.threads or 1), tick)
+            self._images = session.worker.call(request, tick)
             for _ in session.sampler.warm_up():
                 tick()
         except BaseException:
@@ -85,28 +73,29 @@ class LoaderCase:
             raise
         return session
 
-    def run(self, sessions: Sequence[LoaderSession], fault: WorkerFault | None = None) -> Run:
-        run = base_run(self._facts | self._shape | {"input_size": self._size})
-        if fault:
-            return failed(run, fault, privacy.scrub(str(fault), filter(None, [self.feed.data])))
-        samplers = [session.sampler for session in sessions]
-        samples = summary.joined(sampler.samples for sampler in samplers)
-        run = replace(run, stop_reason=stop_reason(samplers), warmup_steps=samplers[0].warmup_steps)
-        return summary.with_samples(run, samples).sealed()
+    def _untimed_run(self) -> Run:
+        settings = {"model": "DataLoader", "mode": "loader", "nodes": 1, "devices_per_node": 1}
+        run = replace(
+            run_record.begun(settings, self._machine, self.config),
+            framework=self.config.framework,
+            threads=self._machine.threads,
+            batch_size=self.config.batch_size,
+            input_size=self._size,
+            workers=self.feed.workers,
+            pipeline=self.feed.pipeline,
+        )
+        if not (images := self._images):
+            return run
+        return replace(run, model_hash=images.digest).noting(
+            images={"count": images.count, "mean_bytes": images.mean_bytes}
+        )
 
+    def run(self, sessions: Sequence[LoaderSession]) -> Run:
+        return run_record.timed(self._untimed_run(), sessions).sealed()
 
-def measure_loader(feed: Feed, config: Config, launcher: Launcher, observer: Observer = SILENT) -> Run:
-    case, sessions = LoaderCase(feed, config, launcher, observer), []
-    try:
-        for _ in range(config.repeats):
-            with case.start() as session:
-                for _ in session.sampler.sample():
-                    observer.progress(session.sampler.progress())
-                session.finish()
-            sessions.append(session)
-    except WorkerFault as fault:
-        return case.run([], fault)
-    return case.run(sessions)
+    def failed_run(self, fault: WorkerFault) -> Run:
+        cause = privacy.scrub(str(fault), filter(None, [self.feed.data]))
+        return run_record.failed(self._untimed_run(), fault.status, cause)
 
 
 def verdict(loaders: Sequence[Run], model: Run) -> dict[str, Any]:

@@ -1,103 +1,118 @@
-"""Measure one case, from a Config to a Run."""
+"""Measure a model: from a Config, through a Plan, to a Run."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
-from typing import Any
+import os
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from trainspeed import privacy, protocol
 from trainspeed.errors import InputError, UnusableMachine
-from trainspeed.jobs import planning
-from trainspeed.jobs.launch.ranks import under_torchrun
+from trainspeed.jobs import run_record
+from trainspeed.jobs.case import Case
+from trainspeed.jobs.launch import ranks
 from trainspeed.jobs.launch.workers import Launcher, WorkerFault
+from trainspeed.jobs.model_session import ModelSession
 from trainspeed.jobs.observer import SILENT, Observer
-from trainspeed.jobs.run_record import assemble
-from trainspeed.jobs.session import Session
-from trainspeed.record import Key, Run, comparison_key
-from trainspeed.spec import frameworks, registry
-from trainspeed.spec.config import SWITCHES, Config, option
-from trainspeed.spec.registry import ModelRef
+from trainspeed.jobs.planning import Planner
+from trainspeed.machine import Machine
+from trainspeed.record import Key, Run
+from trainspeed.spec import refusals, registry
+from trainspeed.spec.config import Config, option
+from trainspeed.spec.frameworks import FRAMEWORKS
+from trainspeed.spec.plan import Plan
 
 
-def inspect(model: ModelRef, config: Config, launcher: Launcher, observer: Observer = SILENT) -> dict[str, Any]:
-    """The model's size and counts, from a worker of their own: counting leaves hooks and settings behind."""
-    key = (model, config.input_size, config.num_classes, config.mode)
-    if key not in launcher.inspected:
+def check(config: Config) -> registry.ModelRef:
+    """Refuses what no device could run. Returns the model."""
+    model = registry.resolve(config.model)
+    if ranks.under_torchrun() and config.procs:
+        raise UnusableMachine("torchrun already starts the ranks; drop --procs.")
+    if ranks.under_torchrun() and not FRAMEWORKS[config.framework].has_torchrun:
+        raise UnusableMachine(f"torchrun starts only PyTorch's ranks, not --framework {config.framework}.")
+    refusals.check(config, model, ranks.has_ranks(config))
+    return model
+
+
+def inspection(config: Config) -> protocol.Inspect:
+    model = registry.resolve(config.model)
+    return protocol.Inspect(model, config.input_size, config.num_classes, config.mode, config.device)
+
+
+def count(config: Config, launcher: Launcher, observer: Observer = SILENT) -> protocol.Counts:
+    """From a worker of its own: counting leaves hooks and settings behind."""
+    if (request := inspection(config)) not in launcher.inspected:
         with launcher.start(config.timeout) as worker:
-            counts = worker.call("inspect", observer.progress, model=asdict(model), config=asdict(config))
-        launcher.inspected[key] = counts
-    return launcher.inspected[key]
+            launcher.inspected[request] = worker.call(request, observer.progress)
+    return launcher.inspected[request]
 
 
-class Case:
-    """A config on its way to a run: its model, counts, recipe, and the parts of --fast that have failed."""
-
+class ModelCase(Case[ModelSession]):
     def __init__(self, config: Config, launcher: Launcher, observer: Observer = SILENT) -> None:
-        self.asked = self.config = config
-        self.model = registry.resolve(config.model)
-        frameworks.check(config, self.model)
-        self._launcher, self.observer = launcher, observer
-        self.counts: dict[str, Any] = {}
-        self.machine: dict[str, Any] = {}
+        self.model = check(config)
+        super().__init__(config, launcher, observer)
+        self.planner = Planner(self.model, python=None if launcher.python == sys.executable else launcher.python)
+        # The parts of --fast that have failed, and why.
         self.fallbacks: dict[str, str] = {}
         # Weights and a batch to start from, shared with the other side of a comparison.
         self.start_file: str | None = None
+        # What the latest worker said once it had built the model.
+        self._setup: protocol.Setup | None = None
 
     @property
-    def launcher(self) -> Launcher:
-        return self._launcher.for_framework(self.asked.framework)
+    def plan(self) -> Plan:
+        """Final once `decide` or `start` has seen the device, unless a part falls back."""
+        return self.planner.decide(self.config, self.fallbacks)
 
-    def open(self) -> Session:
-        """A fresh worker on the device, with `config` decided for that device."""
-        if self.asked.procs and under_torchrun():
-            raise UnusableMachine("torchrun already starts the ranks; drop --procs.")
-        if self.asked.framework != "torch" and under_torchrun():
-            raise UnusableMachine(f"torchrun starts only PyTorch's ranks, not --framework {self.asked.framework}.")
-        if self.asked.framework == "oneflow" and (self.asked.procs or 1) > 1 and not self.machine:
-            self.observer.notice("OneFlow's ranks listen on every network interface while they run.")
+    def decide(self, machine: Machine | None = None) -> Plan:
+        """The plan, without running it. A known machine spares opening its device."""
+        if machine:
+            self.planner.machine = machine
+            self._count()
+        else:
+            self._open().close()
+        return self.plan
+
+    def key(self, failed: Collection[str] = ()) -> Key:
+        """The comparison key that the run will have, if just these parts fall back."""
+        return run_record.key(self.planner.as_run(self.planner.decide(self.config, failed)), self.planner.machine)
+
+    def _count(self) -> None:
+        self.planner.counts = counts = count(self.config, self.launcher, self.observer)
+        if self.config.batch_size < counts.min_batch:
+            raise InputError(
+                f"{self.model.name} cannot run batch 1 at size {counts.input_size} in mode {self.config.mode}: "
+                "BatchNorm and the like need more than one value per channel. Use -b 2, or --mode infer."
+            )
+
+    def _open(self) -> ModelSession:
+        if ranks.has_ranks(self.config) and (notice := FRAMEWORKS[self.config.framework].ranks_notice):
+            self.observer.notice(notice)
         self.observer.phase("Starting")
-        session = Session(self.asked, self.launcher, self.observer)
+        session = ModelSession(self.config, self.launcher, self.observer)
         try:
             try:
-                self._inspect()
+                self._count()
             except WorkerFault:
-                self._decide(session.opened())  # so that the failed row names its device
+                self.planner.machine = session.wait_until_open()  # so that the failed row names its device
                 raise
-            self._decide(session.opened())
+            self.planner.machine = session.wait_until_open()
         except BaseException:
             session.close()
             raise
+        if reason := self.planner.machine.cpu_reason:
+            self.observer.notice(f"Running on the CPU: {reason}.")
         return session
 
-    def _inspect(self) -> None:
-        self.counts = inspect(self.model, self.asked, self.launcher, self.observer)
-        if self.asked.batch_size < self.counts["min_batch"]:
-            raise InputError(
-                f"{self.model.name} cannot run batch 1 at size {self.counts['input_size']} in mode "
-                f"{self.asked.mode}: BatchNorm and the like need more than one value per channel. "
-                "Use -b 2, or --mode infer."
-            )
-
-    def _decide(self, machine: dict[str, Any]) -> None:
-        self.machine = machine
-        if reason := self.machine["cpu_reason"]:
-            self.observer.notice(f"Running on the CPU: {reason}.")
-        size = self.counts.get("input_size") or self.asked.input_size or self.model.size
-        self.config = replace(planning.resolve(self.asked, self.counts | self.machine, self.fallbacks), input_size=size)
-
-    def plan(self, machine: dict[str, Any] | None = None) -> None:
-        """Decides `config` without running it. Known facts of the machine spare opening its device."""
-        if machine:
-            self._inspect()
-            self._decide(machine)
-        else:
-            self.open().close()
-
-    def start(self) -> Session:
-        """A fresh, warm worker. Parts that only --fast asked for are dropped if they fail."""
+    def start(self) -> ModelSession:
+        """Parts that only --fast asked for are dropped if they fail."""
         while True:
-            session = self.open()
+            self._setup = None
+            session = self._open()
             try:
-                session.prepare(self.model, self.config, self.start_file)
+                session.prepare(self.plan, self.start_file)
+                self._setup = session.setup
                 session.warm_up()
             except BaseException as error:
                 session.close()
@@ -108,38 +123,29 @@ class Case:
                 return session
 
     def _fall_back(self, part: str, fault: WorkerFault) -> None:
-        name = f"--precision {self.config.precision}" if part == "precision" else option(part)
-        if getattr(self.asked, part) is not None or part in self.fallbacks:
+        name = f"--precision {self.plan.recipe.precision}" if part == "precision" else option(part)
+        if getattr(self.config, part) is not None or part in self.fallbacks:
             raise WorkerFault("failed", f"{name} failed: {fault}. Run without it", part) from fault
         self.fallbacks[part] = f"{name} failed: {fault}"
         self.observer.notice(f"{self.fallbacks[part]}. Going on without it.")
 
-    def unsuited_parts(self) -> dict[str, Any]:
-        """The parts that --fast leaves out of this case, turned off."""
-        return {part: False for part in SWITCHES if not getattr(self.config, part)}
+    def _scrubbed(self, text: str) -> str:
+        return privacy.scrub(text, [os.path.dirname(self.model.file)])
 
-    def key(self) -> Key:
-        """The comparison key that the run will have, unless a part falls back."""
-        return comparison_key(self.run([], WorkerFault("failed", "")).row())
+    def _untimed_run(self) -> Run:
+        settings = self.planner.as_run(self.plan, self._setup).settings()
+        run = run_record.begun(settings, self.planner.machine, self.config)
+        if counts := self.planner.counts:
+            run = replace(run, params=counts.params, macs=counts.macs, macs_thop=counts.macs_thop)
+        fallbacks = {part: self._scrubbed(reason) for part, reason in self.fallbacks.items()}
+        return run.noting(fallbacks=fallbacks).flagging(fallback=bool(fallbacks))
 
-    def run(self, sessions: list[Session], fault: WorkerFault | None = None) -> Run:
-        return assemble(self.model, self.config, self.counts | self.machine, sessions, self.fallbacks, fault)
+    def run(self, sessions: Sequence[ModelSession]) -> Run:
+        return run_record.measured(self._untimed_run(), sessions)
+
+    def failed_run(self, fault: WorkerFault) -> Run:
+        return run_record.failed(self._untimed_run(), fault.status, self._scrubbed(str(fault)))
 
 
 def measure(config: Config, launcher: Launcher, observer: Observer = SILENT) -> Run:
-    """Raises InputError for a case that cannot be run. Any other fault becomes the run's status."""
-    case = Case(config, launcher, observer)
-    sessions: list[Session] = []
-    try:
-        while len(sessions) < config.repeats:
-            recipe_so_far = case.config
-            with case.start() as session:
-                session.sample()
-                session.finish()
-                if not sessions or case.config != recipe_so_far:
-                    session.diagnose(case.model, case.config)
-            # Repeats that came before a fallback measured another recipe.
-            sessions = [*sessions, session] if case.config == recipe_so_far else [session]
-    except WorkerFault as fault:
-        return case.run([], fault)
-    return case.run(sessions)
+    return ModelCase(config, launcher, observer).measure()

@@ -1,91 +1,146 @@
-"""Decide which parts of the tuned path a run uses on a given device."""
+"""From a Config, what was asked, to a Plan, what will run on this device."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 from trainspeed.errors import InputError
-from trainspeed.spec.config import PARALLEL_ONLY, SWITCHES, Config, option
+from trainspeed.jobs.launch import ranks
+from trainspeed.machine import Machine
+from trainspeed.protocol import Counts, Setup
+from trainspeed.spec import refusals
+from trainspeed.spec.config import Config
 from trainspeed.spec.frameworks import FRAMEWORKS
+from trainspeed.spec.plan import Layout, Plan, Recipe, Workload
+from trainspeed.spec.precisions import BF16, FP32, PRECISIONS, STOCK, TF32, Precision
+from trainspeed.spec.registry import ModelRef
+from trainspeed.spec.switches import SWITCHES, Switch
 
 
-def obstacle(part: str, config: Config, machine: Mapping[str, Any]) -> str | None:
-    """Why a part makes no sense for this case on this device."""
-    if part in SWITCHES and part not in (framework := FRAMEWORKS[config.framework]).parts:
-        return f"is not available with {framework.title}"
-    if part in ("cuda_graph", "cudnn_benchmark") and machine["device_type"] != "cuda":
-        return f"needs a CUDA device, and this run is on {machine['device']}"
-    if part == "fused_optimizer" and config.mode != "train":
-        return "needs --mode train"
-    if part == "cuda_graph" and "backend" in machine:
-        return "does not capture the communication between ranks"
-    if part in ("channels_last", "fused_optimizer", "compile", "rewrite") and config.strategy == "fsdp":
-        return "does not go with --strategy fsdp, whose shards run on the plain eager path"
-    if part == "rewrite" and not machine.get("rewritable", True):
-        return "finds no layer to rewrite in this model"
-    return None
+@dataclass
+class Planner:
+    """What is known of a model and a machine. A case that fails early gets the plan that the rest allows."""
 
+    model: ModelRef
+    machine: Machine = field(default_factory=Machine)
+    counts: Counts | None = None
+    python: str | None = None
 
-def resolve(config: Config, machine: Mapping[str, Any], failed: Mapping[str, str]) -> Config:
-    """The config with every part decided. `machine` holds the facts of the device and of the model.
+    def decide(self, config: Config, failed: Collection[str] = ()) -> Plan:
+        """The parts in `failed`, switches or "precision", have been tried, and --fast leaves them out."""
+        refusals.check(config, self.model, ranks.has_ranks(config))
+        self._check_device(config)
+        precision = self._precision(config, failed)
+        recipe = Recipe(precision.name, self._switches(config, precision, failed))
+        return Plan(self._workload(config), recipe, self._layout(config))
 
-    Parts in `failed` have been tried, and stay off.
-    """
-    if config.precision == "tf32" and not machine["tf32"]:
-        raise InputError(
-            f"--precision tf32 needs an NVIDIA GPU of the Ampere generation or later, not {machine['device']}; "
-            "use fp32 or bf16."
+    def obstacle(self, switch: Switch, config: Config) -> str | None:
+        """Why a switch makes no sense for this case on this device."""
+        if switch.needs_cuda and self.machine.device.type not in ("cuda", None):
+            return f"needs a CUDA device, and this run is on {self.machine.device.name}"
+        if self.counts and switch.name in self.counts.idle_switches:
+            return f"finds no {switch.needs_in_model} in this model"
+        return refusals.obstacle(switch, config, ranks.has_ranks(config))
+
+    def _check_device(self, config: Config) -> None:
+        device = self.machine.device
+        if device.type and config.precision and PRECISIONS[config.precision].tf32 and not device.has_tf32:
+            raise InputError(
+                f"--precision {config.precision} needs an NVIDIA GPU of the Ampere generation or later, "
+                f"not {device.name}; use fp32 or bf16."
+            )
+        if device.type not in ("cuda", None):
+            if config.sync_bn:
+                raise InputError("--sync-bn needs CUDA devices: PyTorch has no SyncBatchNorm for the CPU.")
+            if config.compression == BF16.name and config.strategy != "fsdp":
+                raise InputError("--compression bf16 needs NCCL; on the CPU use fp16.")
+
+    def _precision(self, config: Config, failed: Collection[str]) -> Precision:
+        if config.precision:
+            return PRECISIONS[config.precision]
+        half = self.machine.device.half
+        if not config.fast or "precision" in failed or not half or half not in FRAMEWORKS[config.framework].precisions:
+            return STOCK
+        return STOCK if PRECISIONS[half].scales_loss and config.strategy == "fsdp" else PRECISIONS[half]
+
+    def _switches(self, config: Config, precision: Precision, failed: Collection[str]) -> frozenset[str]:
+        on = set(FRAMEWORKS[config.framework].always_on)
+        for name, switch in SWITCHES.items():
+            asked, reason = getattr(config, name), self.obstacle(switch, config)
+            if asked and reason:
+                raise refusals.refused(switch, reason)
+            if asked or (asked is None and config.fast and switch.in_fast and not reason and name not in failed):
+                on.add(name)
+        if "compile" not in on or self.machine.device.type != "cuda":
+            on = {name for name in on if getattr(config, name) or not SWITCHES[name].pays_only_compiled}
+        if "cuda_graph" in on and precision.scales_loss and config.mode == "train":
+            # Only a fused update can be skipped on overflow without asking the device, which a graph cannot.
+            if config.fused_optimizer is not False and "fused_optimizer" not in failed:
+                on.add("fused_optimizer")
+            elif config.cuda_graph:
+                raise InputError(
+                    f"--cuda-graph in {precision.name} needs a fused optimizer; use --optimizer sgd, or bf16."
+                )
+            else:
+                on.remove("cuda_graph")
+        return frozenset(on)
+
+    def _workload(self, config: Config) -> Workload:
+        counts = self.counts
+        return Workload(
+            self.model,
+            config.mode,
+            config.batch_size,
+            input_size=counts.input_size if counts else config.input_size or self.model.size or 0,
+            num_classes=config.num_classes,
+            has_classes=counts.has_classes if counts else True,
+            unit=counts.unit if counts else self.model.unit,
+            optimizer=config.optimizer,
+            lr=config.lr,
+            clip=config.clip,
         )
-    framework = FRAMEWORKS[config.framework]
-    has_half = machine["half"] in framework.precisions and "precision" not in failed
-    tuned = machine["half"] if config.fast and has_half else None
-    if config.strategy == "fsdp" and "fp16" in (config.precision, tuned):
-        if config.precision == "fp16":
-            raise InputError("--strategy fsdp does not go with fp16's loss scaling here; use bf16, or ddp.")
-        tuned = None
-    parts: dict[str, Any] = {"precision": config.precision or tuned or "stock"}
-    for part in SWITCHES:
-        asked, reason = getattr(config, part), obstacle(part, config, machine)
-        if asked and reason:
-            raise InputError(f"{option(part)} {reason}; drop it, or use --fast, which adapts to the device.")
-        parts[part] = (config.fast and not reason and part not in failed) if asked is None else asked
-    parts["compile"] |= framework.always_compiles
-    if config.rewrite is None and not (parts["compile"] and machine["device_type"] == "cuda"):
-        parts["rewrite"] = False  # The rewrites are made for a GPU, and only pay once they are compiled.
-    if parts["cuda_graph"] and parts["precision"] == "fp16" and config.mode == "train":
-        # Only a fused update can be skipped on overflow without asking the device, which a graph cannot.
-        if config.fused_optimizer is not False and "fused_optimizer" not in failed:
-            parts["fused_optimizer"] = True
-        elif config.cuda_graph:
-            raise InputError("--cuda-graph in fp16 needs a fused optimizer; use --optimizer sgd, or bf16.")
-        else:
-            parts["cuda_graph"] = False
-    return replace(config, **parts, **_parallel(config, machine))
 
+    def _layout(self, config: Config) -> Layout:
+        per_node: int | None
+        world_size, nodes, per_node = ranks.planned_size(config)
+        if self.machine.ranks:
+            sizes = list(Counter(self.machine.ranks.nodes).values())
+            nodes, per_node = len(sizes), sizes[0] if len(set(sizes)) == 1 else None
+        shares_gradients = ranks.has_ranks(config) and config.mode == "train"
+        return Layout(
+            *(config.framework, self.python, config.device, config.threads, world_size, nodes, per_node),
+            strategy=(config.strategy or "ddp") if shares_gradients else None,
+            accumulation=None if config.accumulation == 1 else config.accumulation,
+            compression=config.compression,
+            sync_bn=bool(config.sync_bn),
+        )
 
-def _parallel(config: Config, machine: Mapping[str, Any]) -> dict[str, Any]:
-    is_team = "backend" in machine
-    for name in PARALLEL_ONLY:
-        if getattr(config, name) and not is_team:
-            raise InputError(f"{option(name)} needs several ranks; add --procs 2, or start the run with torchrun.")
-    if config.sync_bn and machine["device_type"] != "cuda":
-        raise InputError("--sync-bn needs CUDA devices: PyTorch has no SyncBatchNorm for the CPU.")
-    if config.compression == "bf16" and machine["device_type"] != "cuda" and config.strategy != "fsdp":
-        raise InputError("--compression bf16 needs NCCL; on the CPU use fp16.")
-    return {
-        "strategy": (config.strategy or "ddp") if is_team and config.mode == "train" else None,
-        "accumulation": None if config.accumulation == 1 else config.accumulation,
-        "sync_bn": config.sync_bn or None,
-    }
+    def as_run(self, plan: Plan, setup: Setup | None = None) -> Plan:
+        """The plan with what it left to the model file, the framework and the environment.
 
+        `setup` is what a worker reported. Without it, this is a forecast from what counting saw.
+        """
+        if setup is None:
+            setup = self.counts.setup if self.counts else Setup()
+            if plan.recipe.arithmetic.tf32 is not None:  # The recipe will set these flags anew.
+                setup = replace(setup, tf32_matmul=None, tf32_convolution=None)
+        workload = plan.workload
+        if workload.trains:
+            lr = workload.lr if setup.lr is None else setup.lr
+            workload = replace(workload, optimizer=workload.optimizer or setup.optimizer, lr=lr)
+        recipe = replace(plan.recipe, precision=self._precision_as_run(plan.recipe.arithmetic, setup).name)
+        return Plan(workload, recipe, replace(plan.layout, threads=setup.threads or self.machine.threads))
 
-def effective_precision(asked: str | None, facts: Mapping[str, Any]) -> str | None:
-    """A variable or a model file can switch TF32 behind our back, as NVIDIA's containers do."""
-    settings = facts.get("settings", {})
-    if asked not in ("stock", "fp32", "tf32") or not facts.get("tf32") or "tf32_matmul" not in settings:
-        return asked
-    if facts["variables"].get("NVIDIA_TF32_OVERRIDE") == "0":
-        return "fp32"
-    return "tf32" if settings["tf32_matmul"] else "stock" if settings["tf32_convolution"] else "fp32"
+    def _precision_as_run(self, planned: Precision, setup: Setup) -> Precision:
+        """A variable or a model file can switch TF32 behind our back, as NVIDIA's containers do."""
+        if planned.autocast or not self.machine.device.has_tf32:
+            return planned
+        if self.machine.host.variables.get("NVIDIA_TF32_OVERRIDE") == "0":
+            return FP32
+        if setup.tf32_matmul is None:
+            return planned
+        if setup.tf32_matmul:
+            return TF32
+        return STOCK if setup.tf32_convolution else FP32

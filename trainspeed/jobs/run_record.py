@@ -1,123 +1,126 @@
-"""Put what the workers reported together into a Run, leaving out whatever is private."""
+"""Put a plan, a machine and what the workers reported together into a Run."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
-from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import trainspeed
-from trainspeed import privacy, summary
-from trainspeed.jobs import planning, telemetry
-from trainspeed.jobs.launch import ranks
-from trainspeed.jobs.launch.workers import WorkerFault
+from trainspeed import summary
+from trainspeed.jobs import rank_checks, telemetry
+from trainspeed.jobs.case import Session
+from trainspeed.jobs.model_session import ModelSession
 from trainspeed.jobs.sampling import stop_reason
-from trainspeed.jobs.session import Session
-from trainspeed.names import UNKNOWN_DEVICE, canonical_device
-from trainspeed.record import COLUMNS, Run, timestamp
+from trainspeed.machine import Machine
+from trainspeed.record import OWN_METHOD, Key, Run, comparison_key, timestamp
 from trainspeed.results import plausibility
 from trainspeed.spec.config import Config
 from trainspeed.spec.frameworks import FRAMEWORKS
-from trainspeed.spec.registry import ModelRef
+from trainspeed.spec.plan import Plan
+from trainspeed.spec.precisions import BF16
 
-DETAILS = (
-    "cores",
-    "host_memory_bytes",
-    "variables",
-    "settings",
-    "trained_share",
-    "loss_scale",
-    "profile",
-    "fallbacks",
-    "images",
-    "rank_details",
-    "weight_spread",
-    "alone_s",
-    "straggler",
-)
 # Below this share of the parameters, the backward pass is far cheaper than the counts assume.
 PARTLY_TRAINED = 0.5
+Number = TypeVar("Number", int, float)
 
 
-def assemble(
-    model: ModelRef,
-    config: Config,
-    facts: Mapping[str, Any],
-    sessions: Sequence[Session],
-    fallbacks: Mapping[str, str],
-    fault: WorkerFault | None = None,
-) -> Run:
-    def scrub(text: str) -> str:
-        return privacy.scrub(text, [os.path.dirname(model.file)])
-
-    known: dict[str, Any] = asdict(config) | {"profile": None, "steps": None, "repeats": None}
-    if config.mode == "train":
-        known["optimizer"] = config.optimizer or facts.get("default_optimizer")
-    known |= facts
-    for session in sessions[:1]:
-        known |= session.facts
-    known |= {
-        "precision": planning.effective_precision(config.precision, known),
-        "model": model.name,
-        "model_hash": model.content_hash,
-        "clipped": bool(config.clip) if config.mode == "train" else None,
-        "flags": ("fallback",) if fallbacks else (),
-        "fallbacks": {part: scrub(reason) for part, reason in fallbacks.items()},
-    }
-    run = base_run(ranks.planned_layout(config) | known)
-    if fault:
-        return failed(run, fault, scrub(str(fault)))
-    return plausibility.checked(_with_measurements(_with_telemetry(run, sessions), sessions)).sealed()
+def key(plan: Plan, machine: Machine) -> Key:
+    rest = {"method": OWN_METHOD, "variant": None, "workers": None, "pipeline": None}
+    return comparison_key(dict(**plan.settings(), **machine.columns(), **rest))
 
 
-def base_run(facts: Mapping[str, Any]) -> Run:
-    """A run made now, from those of the facts that are columns or details."""
-    known: dict[str, Any] = {"nodes": 1, "devices_per_node": facts.get("world_size", 1), **facts} | {
-        "created_at": timestamp(datetime.now(timezone.utc)),
-        "device": canonical_device(facts.get("device", UNKNOWN_DEVICE)),
-        "trainspeed_version": trainspeed.__version__,
-    }
-    details = {name: known[name] for name in DETAILS if known.get(name) not in (None, {})}
-    return Run(**{name: value for name, value in known.items() if name in COLUMNS}, details=details)
+def begun(settings: Mapping[str, Any], machine: Machine, config: Config) -> Run:
+    """A run made now, with nothing measured yet."""
+    run = Run(
+        created_at=timestamp(datetime.now(timezone.utc)),
+        trainspeed_version=trainspeed.__version__,
+        label=config.label,
+        price_per_hour=config.price_per_hour,
+        **settings,
+        **machine.columns(),
+    )
+    if machine.ranks:
+        places = zip(machine.ranks.nodes, machine.ranks.devices, strict=True)
+        run = run.noting(rank_details=[{"node": node, "device": device} for node, device in places])
+    host = machine.host
+    return run.noting(cores=host.cores, host_memory_bytes=host.host_memory_bytes, variables=host.variables)
 
 
-def failed(run: Run, fault: WorkerFault, cause: str) -> Run:
-    has_half = "bf16" in FRAMEWORKS[run.framework].precisions
-    remedy = f" at batch {run.batch_size}; try a smaller -b or -s" + ", or --precision bf16" * has_half
-    return replace(run, status=fault.status, error=f"{cause}{remedy * (fault.status == 'oom')}.").sealed()
+def failed(run: Run, status: str, cause: str) -> Run:
+    if status == "oom":
+        cause += f" at batch {run.batch_size}; try a smaller -b or -s"
+        if run.mode != "loader" and BF16.name in FRAMEWORKS[run.framework].precisions:
+            cause += f", or --precision {BF16.name}"
+    return replace(run, status=status, error=f"{cause}.").sealed()
 
 
-def _with_measurements(run: Run, sessions: Sequence[Session]) -> Run:
-    samples = summary.joined(session.sampler.samples for session in sessions)
-    raised = {
-        "partly_trained": run.details.get("trained_share", 1) < PARTLY_TRAINED,
-        "straggler": "straggler" in run.details,
-        "host_bound": run.limited_by == "host",
-        "spilled": any(session.facts.get("spilled") for session in sessions),
-    }
+def timed(run: Run, sessions: Sequence[Session]) -> Run:
+    samplers = [session.sampler for session in sessions]
+    run = replace(run, warmup_steps=samplers[0].warmup_steps, stop_reason=stop_reason(samplers))
+    run = run.noting(warmup=[[block.steps, block.seconds] for block in samplers[0].warmup])
+    return summary.with_samples(run, summary.joined(sampler.samples for sampler in samplers))
+
+
+def measured(run: Run, sessions: Sequence[ModelSession]) -> Run:
+    """The first session gives the proof and the diagnosis, and all give the times, memory and readings."""
+    run = _with_findings(_with_telemetry(run, sessions), sessions[0])
+    run = replace(run, peak_memory_bytes=_most(rank.peak_memory_bytes for s in sessions for rank in s.finished))
+    run = run.flagging(spilled=any(session.spilled for session in sessions))
+    return plausibility.checked(timed(_with_links(run, sessions[0]), sessions)).sealed()
+
+
+def _most(values: Iterable[Number | None]) -> Number | None:
+    return max((value for value in values if value is not None), default=None)
+
+
+def _with_findings(run: Run, session: ModelSession) -> Run:
+    first = session.finished[0]
     run = replace(
         run,
-        warmup_steps=sessions[0].sampler.warmup_steps,
-        stop_reason=stop_reason(session.sampler for session in sessions),
-        peak_memory_bytes=max(session.facts.get("peak_memory_bytes") or 0 for session in sessions) or None,
-        flags=(*run.flags, *(flag for flag, is_raised in raised.items() if is_raised)),
-        details={**run.details, "warmup": [[s.steps, s.seconds] for s in sessions[0].sampler.warmup]},
+        first_step_s=_most(rank.first_step_s for rank in session.finished),
+        compile_s=_most(rank.compile_s for rank in session.finished),
+        first_loss=first.first_loss,
+        final_loss=first.final_loss,
+        limited_by=session.limited_by,
+        device_busy_share=session.busy_share,
     )
-    return summary.with_samples(run, samples)
+    if profiled := session.profiled:
+        run = replace(run, forward_s=profiled.forward_s, backward_s=profiled.backward_s, update_s=profiled.update_s)
+        run = run.noting(profile=profiled.details)
+    settings = {name: value for name, value in vars(session.setup).items() if isinstance(value, bool)}
+    run = run.noting(settings=settings, trained_share=first.trained_share, loss_scale=first.loss_scale)
+    is_partly_trained = (first.trained_share or 1) < PARTLY_TRAINED
+    return run.flagging(host_bound=session.limited_by == "host", partly_trained=is_partly_trained)
 
 
-def _with_telemetry(run: Run, sessions: Sequence[Session]) -> Run:
+def _with_links(run: Run, session: ModelSession) -> Run:
+    run = run.noting(weight_spread=session.weight_spread)
+    run = replace(run, all_reduce_bytes_per_s=min((rank.bytes_per_s for rank in session.links), default=None))
+    if not (alone_s := [rank.alone_s for rank in session.links if rank.alone_s]):
+        return run
+    straggler = rank_checks.straggler(alone_s)
+    run = replace(run, communication_s=max(0.0, summary.step_time(session.sampler.samples).value - max(alone_s)))
+    return run.noting(alone_s=alone_s, straggler=straggler).flagging(straggler=straggler is not None)
+
+
+def _with_telemetry(run: Run, sessions: Sequence[ModelSession]) -> Run:
     reports = [telemetry.summarise(s.readings, s.other_load, s.card.limits()) for s in sessions if s.card]
     if not reports:
         return run
-    columns = {
-        name: round(fmean(values), 1)
-        for name in reports[0][0]
-        if (values := [report[0][name] for report in reports if report[0][name] is not None])
-    }
-    _, details, _ = max(reports, key=lambda report: len(report[2]))
-    flags = set(run.flags).union(*(report[2] for report in reports))
-    return replace(run, **columns, flags=tuple(flags), details={**run.details, "telemetry": details})  # type: ignore[arg-type]
+
+    def mean(values: Iterable[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return round(sum(known) / len(known), 1) if known else None
+
+    run = replace(
+        run,
+        power_w=mean(report.power_w for report in reports),
+        sm_clock_mhz=mean(report.sm_clock_mhz for report in reports),
+        memory_clock_mhz=mean(report.memory_clock_mhz for report in reports),
+        temperature_c=mean(report.temperature_c for report in reports),
+    )
+    worst = max(reports, key=lambda report: report.throttled + report.busy)
+    run = run.flagging(throttled=any(r.throttled for r in reports), busy=any(r.busy for r in reports))
+    return run.noting(telemetry=worst.details)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from trainspeed import paths
 from trainspeed.errors import InputError
@@ -34,7 +34,7 @@ def _beside(path: Path, model: Any) -> Any:
     return str(path.parent / Path(model).expanduser()) if isinstance(model, str) and registry.is_file(model) else model
 
 
-def load(name: str, keys: Collection[str]) -> list[tuple[str, dict[str, Any]]]:
+def _load(name: str, keys: Collection[str]) -> list[tuple[str, dict[str, Any]]]:
     """Each case's place, for messages, and its settings with the defaults filled in."""
     path = _find(name)
     try:
@@ -58,3 +58,31 @@ def load(name: str, keys: Collection[str]) -> list[tuple[str, dict[str, Any]]]:
             settings["model"] = _beside(path, settings["model"])
         loaded.append((place, settings))
     return loaded
+
+
+class _HasModel(Protocol):
+    @property
+    def model(self) -> str | None: ...
+
+
+AnyCase = TypeVar("AnyCase", bound=_HasModel)
+
+
+def cases(
+    name: str,
+    keys: Collection[str],
+    given: Mapping[str, Any],
+    expand: Callable[[dict[str, Any], dict[str, Any]], list[AnyCase]],
+) -> list[AnyCase]:
+    """`expand` makes cases of each [[case]] and the `given` options, which override it. But -m only narrows it."""
+    overrides = {key: value for key, value in given.items() if key != "model"}
+    only = registry.select(given["model"]) if "model" in given else None
+    found = []
+    for place, settings in _load(name, keys):
+        try:
+            found += [case for case in expand(settings, overrides) if only is None or case.model in only]
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from error
+    if not found:
+        raise InputError(f"The suite {name} has no case for -m {given['model']}.")
+    return found

@@ -123,31 +123,31 @@ def average_power(readings: Sequence[Reading]) -> float | None:
     return fmean(powers) / 1000 if len(powers) >= 4 else None
 
 
-def summarise(
-    readings: Sequence[Reading], other_load: int | None, limits: dict[str, float | None]
-) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
-    """The run's columns, its details, and its flags."""
+class Report(NamedTuple):
+    power_w: float | None
+    sm_clock_mhz: float | None
+    memory_clock_mhz: float | None
+    temperature_c: float | None
+    throttled: bool
+    busy: bool
+    details: dict[str, Any]
+
+
+def summarise(readings: Sequence[Reading], other_load: int | None, limits: dict[str, float | None]) -> Report:
     clocks, memory_clocks = _known(readings, "sm_mhz"), _known(readings, "memory_mhz")
-    columns = {
-        "power_w": average_power(readings),
-        "sm_clock_mhz": median(clocks) if clocks else None,
-        "memory_clock_mhz": median(memory_clocks) if memory_clocks else None,
-        "temperature_c": max(_known(readings, "temperature_c"), default=None),
-    }
     masks = [int(mask) for mask in _known(readings, "slowdowns")]
     shares = {name: fmean(bool(mask & bits) for mask in masks) for bits, name in SLOWDOWNS.items() if masks}
     slowdowns = {name: round(share, 2) for name, share in shares.items() if share >= 0.1}
     processes = _known(readings, "processes")
-    flags = set()
     # A healthy card at full load touches its power cap; that counts once it costs a fifth of the clock.
     slow_clock = bool(clocks) and median(clocks) < 0.8 * (limits["max_sm_clock_mhz"] or 0)
-    if slowdowns.keys() - {SLOWDOWNS[POWER_CAP]} or (slowdowns and slow_clock):
-        flags.add("throttled")
-    if (other_load or 0) >= BUSY_PERCENT or (processes and max(processes) > processes[0]):
-        flags.add("busy")
-    details = limits | {
-        "slowdowns": slowdowns,
-        "other_load_percent": other_load,
-        "compute_processes": max(processes, default=None),
-    }
-    return columns, details, flags
+    seen = {"slowdowns": slowdowns, "other_load_percent": other_load, "compute_processes": max(processes, default=None)}
+    return Report(
+        average_power(readings),
+        median(clocks) if clocks else None,
+        median(memory_clocks) if memory_clocks else None,
+        max(_known(readings, "temperature_c"), default=None),
+        throttled=bool(slowdowns.keys() - {SLOWDOWNS[POWER_CAP]} or (slowdowns and slow_clock)),
+        busy=(other_load or 0) >= BUSY_PERCENT or bool(processes and max(processes) > processes[0]),
+        details=limits | seen,
+    )

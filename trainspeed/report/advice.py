@@ -8,6 +8,7 @@ from trainspeed import stats, summary
 from trainspeed.record import Run
 from trainspeed.report import units
 from trainspeed.results import plausibility
+from trainspeed.spec.frameworks import FRAMEWORKS
 
 THOP_TOLERANCE = 0.05
 
@@ -43,8 +44,10 @@ def _straggler(run: Run) -> str:
 
 
 def _host_bound(run: Run) -> str:
-    can_capture = run.device_type == "cuda" and run.framework == "torch" and not (run.cuda_graph or run.backend)
-    remedy = "--cuda-graph or a larger batch" if can_capture else "a larger batch"
+    can_capture = "cuda_graph" in FRAMEWORKS[run.framework].switches and run.device_type == "cuda"
+    remedy = (
+        "--cuda-graph or a larger batch" if can_capture and not (run.cuda_graph or run.backend) else "a larger batch"
+    )
     return f"the card waited for the CPU to issue work, so this measures the host. Try {remedy}."
 
 

@@ -9,8 +9,8 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TextIO
 
+from trainspeed.names import printable
 from trainspeed.record import Row
-from trainspeed.report.units import printable
 from trainspeed.results.spreadsheet import guard
 
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {

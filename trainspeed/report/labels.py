@@ -1,12 +1,14 @@
-"""Name pools briefly: say once what they share, and beside each only what sets it apart."""
+"""A run's settings in words. For several, say once what they share, and beside each only what sets it apart."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from trainspeed.names import printable
 from trainspeed.record import AB_METHOD, OWN_METHOD, Row, minor_version
 from trainspeed.report import units
 from trainspeed.spec import frameworks
+from trainspeed.spec.switches import FIRST_SWITCHES, SWITCHES
 
 METHODS = {
     OWN_METHOD: "steady state",
@@ -38,6 +40,38 @@ def model(row: Row) -> str:
     return f"{row['model']} #{row['model_hash'][:4]}" if row["model_hash"] else str(row["model"])
 
 
+def shape(row: Row) -> str:
+    return " x ".join(str(value) for value in (row["batch_size"], row["input_size"]) if value)
+
+
+def recipe(row: Row) -> str:
+    on = [switch for switch in SWITCHES.values() if row[switch.name]]
+    # A run keeps its name when --fast gains a switch, of which that run has no value.
+    lacking = [
+        name
+        for name, switch in SWITCHES.items()
+        if switch.in_fast and not row[name] and (name in FIRST_SWITCHES or row[name] is False)
+    ]
+    parts = [switch.label for switch in on]
+    # Many models have nothing that such a switch could change.
+    if all(SWITCHES[name].needs_in_model for name in lacking):
+        without = " or ".join(units.plural(name.replace("_", " ")) for name in lacking)
+        parts = [f"--fast without {without}" if lacking else "--fast", *(s.label for s in on if not s.in_fast)]
+    return ", ".join([row["precision"] or "precision unknown", *parts])
+
+
+def case(row: Row) -> str:
+    how = f"{row['pipeline']} pipeline" if row["mode"] == "loader" else f"{row['mode']}, {recipe(row)}"
+    if row["framework"] != "torch" and row["framework"] in FRAMEWORKS:
+        how += f", in {FRAMEWORKS[row['framework']]}"
+    return printable(f"{row['model']} {shape(row)}, {how}")
+
+
+def notes(row: Row) -> str:
+    """Its flags, after its status unless that is ok."""
+    return " ".join(row["flags"] if row["status"] == "ok" else [row["status"], *row["flags"]])
+
+
 def _devices(row: Row) -> str:
     nodes = f" on {row['nodes']} nodes" if (row["nodes"] or 1) > 1 else ""
     return f"{row['world_size']} devices{nodes}" if row["world_size"] > 1 else ""
@@ -55,7 +89,7 @@ FACETS: dict[str, Callable[[Row], str]] = {
     "size": lambda row: f"size {row['input_size']}" if row["input_size"] else "",
     "batch": lambda row: f"batch {row['batch_size']}" if row["batch_size"] else "",
     "mode": lambda row: str(row["mode"]),
-    "recipe": lambda row: "" if row["mode"] == "loader" else units.recipe(row),
+    "recipe": lambda row: "" if row["mode"] == "loader" else recipe(row),
     "classes": lambda row: f"{row['num_classes']} classes" if row["num_classes"] not in (None, 10) else "",
     "optimizer": lambda row: row["optimizer"] if row["optimizer"] not in (None, "sgd") else "",
     "clip": lambda row: f"clip {row['clip']:g}" if row["clip"] else "clipped" if row["clipped"] else "",
@@ -77,7 +111,7 @@ SETTINGS = tuple(name for name in FACETS if name not in ("model", *SIDE_BY_SIDE)
 
 
 def describe(row: Row, facets: Sequence[str]) -> str:
-    return units.printable(", ".join(filter(None, (FACETS[name](row) for name in facets))))
+    return printable(", ".join(filter(None, (FACETS[name](row) for name in facets))))
 
 
 def split(rows: Sequence[Row], always: Sequence[str] = (), never: Sequence[str] = ()) -> tuple[str, list[str]]:

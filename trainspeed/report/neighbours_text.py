@@ -8,6 +8,7 @@ from trainspeed.compare.neighbours import Neighbours
 from trainspeed.compare.pooling import Pool
 from trainspeed.record import OWN_METHOD, Run, comparison_key
 from trainspeed.report import labels, units
+from trainspeed.spec.frameworks import FRAMEWORKS
 
 FAR_OFF = 0.1
 MOST_CARDS = 5
@@ -54,7 +55,7 @@ def _same_card(run: Run, pools: list[Pool], speed: float) -> Iterator[tuple[str,
     verdict = "in line" if abs(off) <= FAR_OFF else f"{abs(off):.0%} {'slower' if off < 0 else 'faster'}"
     notes = {_differences(run, pool) for pool in pools}
     note = notes.pop() if len(notes) == 1 else " (several versions or methods)"
-    yield "Same device", f"{known} samples/s in {runs}{note}; yours is {verdict}"
+    yield "Same device", f"{known} {units.rate([run.row()])} in {runs}{note}; yours is {verdict}"
     if abs(off) > FAR_OFF:
         yield "Likely cause", _causes(run, pools, off < 0)
 
@@ -75,4 +76,5 @@ def lines(run: Run, near: Neighbours) -> Iterator[tuple[str, str]]:
         recipe = labels.describe(best.row, ["recipe", "batch"])
         yield "Can go faster", f"this device has reached {best.throughput / speed:.2f} x as much with {recipe}"
     elif comparison_key(run.row()).is_stock():
-        yield "Can go faster", "try --fast" + ", or `tune` to search for the best recipe" * (run.framework == "torch")
+        has_tune = run.framework in FRAMEWORKS and FRAMEWORKS[run.framework].has_tune
+        yield "Can go faster", "try --fast, or `tune` to search for the best recipe" if has_tune else "try --fast"

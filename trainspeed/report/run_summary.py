@@ -8,7 +8,7 @@ from trainspeed.compare import reference
 from trainspeed.compare.pooling import interval
 from trainspeed.record import Run
 from trainspeed.report import advice
-from trainspeed.report.units import count, duration, memory, number
+from trainspeed.report.units import count, duration, memory, number, plural, rate, sample
 
 MOST_KINDS = 6
 STOP_REASONS = {
@@ -21,8 +21,7 @@ STOP_REASONS = {
 
 def _timing(run: Run) -> Iterator[tuple[str, str]]:
     assert run.step_time_s and run.throughput and run.steps
-    unit = "sequences/s" if run.model.startswith("BERT_") else "samples/s"
-    time, speed = duration(run.step_time_s), f"{number(run.throughput, 4)} {unit}"
+    time, speed = duration(run.step_time_s), f"{number(run.throughput, 4)} {rate([run.row()])}"
     if run.ci_low_s and run.ci_high_s:
         scope = f"between {run.repeats} processes" if (run.repeats or 1) > 1 else "within one process"
         time += f"  (95%: {duration(run.ci_low_s)} to {duration(run.ci_high_s)}, {scope})"
@@ -32,10 +31,7 @@ def _timing(run: Run) -> Iterator[tuple[str, str]]:
     yield "Throughput", speed
     if run.stop_reason == "duration" and run.early_step_time_s and run.sustained_step_time_s:
         early, late = run.early_step_time_s, run.sustained_step_time_s
-        yield (
-            "Sustained",
-            f"{duration(late)} in the last third, {duration(early)} early ({late / early - 1:+.1%})",
-        )
+        yield ("Sustained", f"{duration(late)} in the last third, {duration(early)} early ({late / early - 1:+.1%})")
     blocks = f"{count(run.steps, 'step')} in {count(len(run.samples), 'block')}"
     yield "Sampled", f"{blocks} after {run.warmup_steps} of warm-up; {STOP_REASONS[run.stop_reason or '']}"
     if run.first_step_s:
@@ -44,6 +40,7 @@ def _timing(run: Run) -> Iterator[tuple[str, str]]:
 
 
 def _resources(run: Run) -> Iterator[tuple[str, str]]:
+    unit = sample([run.row()])
     if run.peak_memory_bytes:
         whole = f" of {memory(run.device_memory_bytes)}" if run.device_memory_bytes else ""
         kind = " (the whole process)" if run.device_type == "cpu" else ""
@@ -54,22 +51,19 @@ def _resources(run: Run) -> Iterator[tuple[str, str]]:
             share = f", {run.peak_share:.1%} of the card's {peaks.unit_for(run.precision)} peak"
         yield "Achieved", f"{number(run.tflops)} TFLOP/s{share}"
     if run.power_w and run.joules_per_sample:
-        state = [f"{run.power_w:.0f} W", f"{number(run.joules_per_sample)} J per sample"]
+        state = [f"{run.power_w:.0f} W", f"{number(run.joules_per_sample)} J per {unit}"]
         state += [f"{run.sm_clock_mhz:.0f} MHz"] if run.sm_clock_mhz else []
         state += [f"{run.temperature_c:.0f} °C"] if run.temperature_c else []
         yield "Power", ", ".join(state)
     if run.cost_per_million:
-        yield (
-            "Cost",
-            f"{number(run.cost_per_million)} per million samples, at {run.price_per_hour:g} per hour",
-        )
+        yield ("Cost", f"{number(run.cost_per_million)} per million {plural(unit)}, at {run.price_per_hour:g} per hour")
 
 
 def diagnosis(run: Run) -> Iterator[tuple[str, str]]:
     if run.limited_by:
         busy = f"was busy {run.device_busy_share:.0%} of the time" if run.device_busy_share else "never ran out of work"
         if run.limited_by == "host":
-            yield "Limited by", "the host" + f": the card {busy}" * bool(run.device_busy_share)
+            yield "Limited by", f"the host: the card {busy}" if run.device_busy_share else "the host"
         else:
             yield "Limited by", f"the card: it {busy}"
     if profile := run.details.get("profile"):
@@ -86,7 +80,7 @@ def diagnosis(run: Run) -> Iterator[tuple[str, str]]:
 def _ranks(run: Run) -> Iterator[tuple[str, str]]:
     if run.backend:
         ways = ", ".join(filter(None, [run.strategy, run.backend]))
-        equal = "; their weights stayed equal" * ("weight_spread" in run.details)
+        equal = "; their weights stayed equal" if "weight_spread" in run.details else ""
         yield "Ranks", f"{run.world_size} on {count(run.nodes or 1, 'node')} ({ways}){equal}"
     if run.all_reduce_bytes_per_s:
         adds = "" if run.communication_s is None else f"adds {duration(run.communication_s, 3)} to a step; "
@@ -100,12 +94,9 @@ def lines(run: Run) -> Iterator[tuple[str, str]]:
         yield "Parameters", f"{run.params:,}"
     if run.macs is not None:
         note = advice.thop_note(run)
-        yield "GMACs", f"{number(run.macs / 1e9)} per sample" + (f"  ({note})" if note else "")
+        yield "GMACs", f"{number(run.macs / 1e9)} per {sample([run.row()])}" + (f"  ({note})" if note else "")
     yield from _resources(run)
     yield from _ranks(run)
     yield from diagnosis(run)
     if run.first_loss is not None and run.final_loss is not None:
-        yield (
-            "Trained",
-            f"yes: gradients flowed, weights changed, loss {run.first_loss:.3g} to {run.final_loss:.3g}",
-        )
+        yield ("Trained", f"yes: gradients flowed, weights changed, loss {run.first_loss:.3g} to {run.final_loss:.3g}")

@@ -11,7 +11,7 @@ from typing import Any
 from trainspeed.compare.pooling import Pool, grouped, pool, why_unranked
 from trainspeed.errors import InputError
 from trainspeed.record import COLUMNS, Key, Row
-from trainspeed.report import labels, units
+from trainspeed.report import labels
 
 PAGE = Path(__file__).with_name("page")
 GENERATOR = '<meta name="generator" content="trainspeed">'
@@ -27,7 +27,7 @@ def _entry(rows: Sequence[Row]) -> dict[str, Any]:
         "size": row["input_size"],
         "batch": row["batch_size"],
         "mode": row["mode"],
-        "recipe": units.recipe(row),
+        "recipe": labels.recipe(row),
         "settings": labels.describe(row, labels.SETTINGS),
         "how": labels.describe(row, ["threads", "software", "method"]),
         "sources": sorted({member["source"] for member in rows}),

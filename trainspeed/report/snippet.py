@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import shlex
 import textwrap
+from pathlib import Path
 
 from trainspeed import paths
 from trainspeed.record import Run
-from trainspeed.spec.config import SWITCHES, Config, option
+from trainspeed.spec.config import Config, option
+from trainspeed.spec.plan import Plan
+from trainspeed.spec.precisions import PRECISIONS, STOCK, Precision
+from trainspeed.spec.switches import SWITCHES
 
-SHOWN_IF_CHANGED = ("num_classes", "mode", "device", "threads", "optimizer", "lr", "clip")
 OPTIMIZERS = {
     "sgd": "SGD(model.parameters(), lr={lr:g}, momentum=0.9, weight_decay=5e-4",
     "adam": "Adam(model.parameters(), lr={lr:g}",
@@ -17,39 +20,44 @@ OPTIMIZERS = {
 }
 
 
-def command(config: Config) -> str:
+def command(plan: Plan) -> str:
+    """With every option that differs from its default. A job on several nodes also needs its torchrun."""
+    workload, layout, model = plan.workload, plan.layout, plan.workload.model
     words = ["python", "TrainingBenchmark.py"] if paths.IN_CHECKOUT else ["trainspeed"]
-    words += ["-m", config.model, "-b", str(config.batch_size), "-s", str(config.input_size)]
-    for name in SHOWN_IF_CHANGED:
-        if (value := getattr(config, name)) != getattr(Config, name):
-            words += [option(name), str(value)]
-    words += [] if config.precision == "stock" else ["--precision", str(config.precision)]
-    return shlex.join([*words, *(option(part) for part in SWITCHES if getattr(config, part))])
+    words += ["-m", paths.shown(Path(model.file)) if model.content_hash else model.name]
+    words += ["-b", str(workload.batch_size), "-s", str(workload.input_size)]
+    values = {
+        **{name: getattr(workload, name) for name in ("num_classes", "mode", "optimizer", "lr", "clip")},
+        **{name: getattr(layout, name) for name in ("framework", "python", "device", "threads")},
+        "procs": layout.world_size if layout.world_size > 1 and layout.nodes == 1 else None,
+        **{name: getattr(layout, name) for name in ("strategy", "accumulation", "compression", "sync_bn")},
+        "precision": None if plan.recipe.arithmetic is STOCK else plan.recipe.precision,
+        **{name: plan.recipe.has(name) for name in SWITCHES},
+    }
+    if "," in layout.device:  # A list of GPUs would otherwise make a rank of each.
+        values["procs"] = layout.world_size
+    for name, value in values.items():
+        if value and value != getattr(Config, name, None):
+            words += [option(name)] if value is True else [option(name), str(value)]
+    return shlex.join(words)
 
 
-def _set_up(run: Run) -> list[str]:
+def _set_up(run: Run, precision: Precision) -> list[str]:
     lines = []
-    if run.precision in ("fp32", "tf32"):
-        lines += [
-            f"torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = {run.precision == 'tf32'}"
-        ]
-    if run.cudnn_benchmark:
-        lines += ["torch.backends.cudnn.benchmark = True"]
-    if run.rewrite:
-        lines += ["from trainspeed.measure.rewrites import compiler_options, rewrite", "model = rewrite(model)"]
-    if run.channels_last:
-        lines += ["model = model.to(memory_format=torch.channels_last)"]
+    if precision.tf32 is not None:
+        lines += [f"torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = {precision.tf32}"]
+    lines += [line for name, switch in SWITCHES.items() if getattr(run, name) for line in switch.code]
     if run.compile:
-        lines += [
-            f"model = torch.compile(model, dynamic=False{', options=compiler_options(model)' * bool(run.rewrite)})"
-        ]
+        options = ", options=compiler_options(model)" if run.rewrite else ""
+        lines += [f"model = torch.compile(model, dynamic=False{options})"]
     if run.mode != "train":
         return [*lines, "model.eval()"] if run.mode == "infer" else lines
-    if run.optimizer in OPTIMIZERS and (run.fused_optimizer or (run.cuda_graph and run.optimizer != "sgd")):
-        options = ", fused=True" * bool(run.fused_optimizer)
-        options += ", capturable=True" * bool(run.cuda_graph and run.optimizer != "sgd")
+    options = ", fused=True" if run.fused_optimizer else ""
+    if run.cuda_graph and run.optimizer != "sgd":
+        options += ", capturable=True"
+    if options and run.optimizer in OPTIMIZERS:
         lines += [f"optimizer = torch.optim.{OPTIMIZERS[run.optimizer].format(lr=run.lr)}{options})"]
-    if run.precision == "fp16":
+    if precision.scales_loss:
         lines += [f'scaler = torch.amp.GradScaler("{run.device_type}")']
         if run.fused_optimizer and run.optimizer == "sgd":
             lines += ["for p in model.parameters():  # in case the first update is skipped"]
@@ -57,24 +65,23 @@ def _set_up(run: Run) -> list[str]:
     return lines
 
 
-def _step(run: Run) -> list[str]:
+def _step(run: Run, precision: Precision) -> list[str]:
     lines = []
     if run.channels_last:
         lines += ["if torch.is_tensor(inputs) and inputs.dim() == 4:"]
         lines += ["    inputs = inputs.contiguous(memory_format=torch.channels_last)"]
     contexts = {"train": [], "forward": ["torch.no_grad()"], "infer": ["torch.inference_mode()"]}[run.mode]
-    if dtype := {"fp16": "float16", "bf16": "bfloat16"}.get(run.precision or ""):
-        contexts += [
-            f'torch.autocast("{run.device_type}", torch.{dtype}{", cache_enabled=False" * bool(run.cuda_graph)})'
-        ]
+    if precision.autocast:
+        options = ", cache_enabled=False" if run.cuda_graph else ""
+        contexts += [f'torch.autocast("{run.device_type}", torch.{precision.autocast}{options})']
     work = "loss = loss_fn(model(inputs), targets)" if run.mode == "train" else "return model(inputs)"
     forward = [f"with {', '.join(contexts)}:", f"    {work}"] if contexts else [work]
     if run.mode != "train":
         return lines + forward
-    scaled = run.precision == "fp16"
+    scaled = precision.scales_loss
     lines += ["optimizer.zero_grad()", *forward, "scaler.scale(loss).backward()" if scaled else "loss.backward()"]
     if run.clip:
-        lines += ["scaler.unscale_(optimizer)"] * scaled
+        lines += ["scaler.unscale_(optimizer)"] if scaled else []
         lines += [f"torch.nn.utils.clip_grad_norm_(model.parameters(), {run.clip:g})"]
     lines += ["scaler.step(optimizer)", "scaler.update()"] if scaled else ["optimizer.step()"]
     return [*lines, "return loss.detach()"]
@@ -100,7 +107,10 @@ def step(inputs, targets):
 
 def code(run: Run) -> str:
     """Defines `step(inputs, targets)`."""
+    precision = PRECISIONS[run.precision or STOCK.name]
     needs = "model, loss_fn and optimizer" if run.mode == "train" else "model"
-    lines = [f"# Given your {needs}{', and one batch as inputs and targets' * bool(run.cuda_graph)}:", "import torch"]
-    body = textwrap.indent("\n".join(_step(run)), "    ")
-    return "\n".join([*lines, *_set_up(run), "", "def step(inputs, targets):", body, _GRAPH if run.cuda_graph else ""])
+    if run.cuda_graph:
+        needs += ", and one batch as inputs and targets"
+    lines = [f"# Given your {needs}:", "import torch", *_set_up(run, precision), "", "def step(inputs, targets):"]
+    body = textwrap.indent("\n".join(_step(run, precision)), "    ")
+    return "\n".join([*lines, body, _GRAPH if run.cuda_graph else ""])

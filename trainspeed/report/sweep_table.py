@@ -10,25 +10,24 @@ from trainspeed.compare.pooling import interval
 from trainspeed.record import Row, Run
 from trainspeed.report import labels, units
 
-HEADER = ("Case", "Samples/s", "±", "Step ms", "Memory", "Notes")
+
+def _figures(row: Row) -> list[str]:
+    if not (speed := row["throughput"]):
+        return [""] * 4
+    margin = max(abs(end / speed - 1) for end in interval(row))
+    return [
+        units.number(speed, 4),
+        "" if not row["ci_low_s"] else f"{margin:.1%}" if margin < 1 else ">100%",
+        units.number(1000 * row["step_time_s"], 4),
+        units.memory(row["peak_memory_bytes"]) if row["peak_memory_bytes"] else "",
+    ]
 
 
-def cells(rows: Sequence[Row], lead: str = "model") -> list[list[str]]:
+def table(rows: Sequence[Row], lead: str = "model") -> tuple[list[str], list[list[str]], range]:
+    """The header, the cells and the number columns."""
     title, names = labels.split(rows, always=[lead], never=["method"])
-    lines = [[title]]
-    for row, name in zip(rows, names, strict=True):
-        figures = [""] * 4
-        if speed := row["throughput"]:
-            margin = max(abs(end / speed - 1) for end in interval(row))
-            memory = units.memory(row["peak_memory_bytes"]) if row["peak_memory_bytes"] else ""
-            figures = [
-                units.number(speed, 4),
-                (f"{margin:.1%}" if margin < 1 else ">100%") * bool(row["ci_low_s"]),
-                units.number(1000 * row["step_time_s"], 4),
-                memory,
-            ]
-        lines.append([name, *figures, " ".join([row["status"]] * (row["status"] != "ok") + row["flags"])])
-    return lines
+    lines = [[name, *_figures(row), labels.notes(row)] for row, name in zip(rows, names, strict=True)]
+    return ["Case", units.rate(rows).capitalize(), "±", "Step ms", "Memory", "Notes"], [[title], *lines], range(1, 5)
 
 
 def placement(found: Sequence[tuple[Run, Neighbours]]) -> Iterator[list[str]]:
@@ -38,7 +37,7 @@ def placement(found: Sequence[tuple[Run, Neighbours]]) -> Iterator[list[str]]:
     for run, near in found:
         for pool in [*near.same_card[:1], *near.other_cards]:
             assert run.throughput
-            name = labels.device(pool.row) + " (earlier runs)" * (pool in near.same_card)
+            name = labels.device(pool.row) + (" (earlier runs)" if pool in near.same_card else "")
             ratios.setdefault(name, []).append(run.throughput / pool.throughput)
             if pool.key.batch_size != run.batch_size:
                 inexact.add(name)

@@ -11,21 +11,15 @@ from trainspeed.compare.scaling import Ladder
 from trainspeed.record import COLUMNS, Key, Row, comparison_key
 from trainspeed.report import labels, units
 from trainspeed.results.importers import older_script
+from trainspeed.spec.switches import SWITCHES
 
 # What a pooled row gives as a median. In other columns it has a value only if all its runs agree.
 MEDIANS = (
     *("step_time_s", "mean_step_time_s", "throughput", "tflops", "peak_share", "first_step_s", "compile_s"),
-    *(
-        "power_w",
-        "joules_per_sample",
-        "cost_per_million",
-        "peak_memory_bytes",
-        "communication_s",
-        "all_reduce_bytes_per_s",
-    ),
+    *("power_w", "joules_per_sample", "cost_per_million", "peak_memory_bytes"),
+    *("communication_s", "all_reduce_bytes_per_s"),
 )
 LEGACY_HEADER = ("MODEL", "DEVICE", "PARAMs/MB", "INPUT SIZE", "FLOPs", "BATCH_SIZE", "TIME EACH STEP / s", "VERSION")
-LADDER_HEADER = ("Nodes", "Devices per node", "Batch per device", "Samples/s", "Speedup", "Efficiency")
 
 
 def pooled_row(pool: Pool) -> dict[str, Any]:
@@ -38,6 +32,7 @@ def pooled_row(pool: Pool) -> dict[str, Any]:
                 row[name] = COLUMNS[name](median(known)) if known else None
             elif len(set(values)) > 1:
                 row[name] = None
+        row |= zip(SWITCHES, pool.key.switches, strict=True)  # Older runs have no value for a later switch.
         row["flags"] = sorted({flag for member in pool.rows for flag in member["flags"]})
         row["framework_version"] = row["framework_version"] or (pool.row["framework_version"] and pool.key.version)
     low, high = pool.range
@@ -74,7 +69,7 @@ _READABLE: list[tuple[str, str, bool, Callable[[Row], str]]] = [
     ("Devices per node", "speedup", True, _cell("devices_per_node")),
     ("Batch", "batch_size", True, _cell("batch_size")),
     ("Settings", "mode", False, lambda row: labels.describe(row, [*labels.SETTINGS, "threads"])),
-    ("Samples/s", "throughput", True, _cell("throughput", lambda value: units.number(value, 4))),
+    ("{rate}", "throughput", True, _cell("throughput", lambda value: units.number(value, 4))),
     ("Speedup", "speedup", True, _cell("speedup", "{:.2f}".format)),
     ("Efficiency", "speedup", True, _cell("efficiency", "{:.0%}".format)),
     ("Range", "runs", True, _range),
@@ -83,7 +78,7 @@ _READABLE: list[tuple[str, str, bool, Callable[[Row], str]]] = [
     ("Software", "framework", False, labels.software),
     ("Method", "method", False, labels.method),
     ("Label", "label", False, _cell("label")),
-    ("Flags", "flags", False, lambda row: " ".join([row["status"]] * (row["status"] != "ok") + row["flags"])),
+    ("Flags", "flags", False, labels.notes),
     ("Id", "id", False, lambda row: "" if "runs" in row else row["id"]),
 ]
 
@@ -93,7 +88,13 @@ def readable(rows: Sequence[Row]) -> tuple[list[str], list[list[str]], list[int]
     columns = [(title, numeric, [show(r) for r in rows]) for title, need, numeric, show in _READABLE if need in rows[0]]
     columns = [column for column in columns if any(column[2])]
     cells = [list(line) for line in zip(*(texts for _, _, texts in columns), strict=True)]
-    return [title for title, _, _ in columns], cells, [index for index, column in enumerate(columns) if column[1]]
+    header = [title.format(rate=units.rate(rows).capitalize()) for title, _, _ in columns]
+    return header, cells, [index for index, column in enumerate(columns) if column[1]]
+
+
+def ladder_header(ladders: Sequence[Ladder]) -> list[str]:
+    rate = units.rate(ladder.rungs[0].row for ladder in ladders).capitalize()
+    return ["Nodes", "Devices per node", "Batch per device", rate, "Speedup", "Efficiency"]
 
 
 def ladder_cells(ladders: Sequence[Ladder]) -> list[list[str]]:

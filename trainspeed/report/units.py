@@ -1,27 +1,13 @@
-"""Numbers and settings as people read them."""
+"""Numbers with their units, as people read them."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
+from trainspeed.names import printable
 from trainspeed.record import Row
-from trainspeed.spec.config import SWITCHES
-from trainspeed.spec.frameworks import FRAMEWORKS
-
-PART_NAMES = {
-    "channels_last": "channels-last",
-    "cudnn_benchmark": "cuDNN autotuning",
-    "fused_optimizer": "fused optimizer",
-    "rewrite": "rewritten layers",
-    "compile": "compiled",
-    "cuda_graph": "CUDA graph",
-}
-
-
-def printable(text: object) -> str:
-    """A user's text without control characters, which would steer a terminal or break a table."""
-    text = str(text)
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+from trainspeed.spec import registry
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -38,23 +24,21 @@ def memory(count: float) -> str:
     return f"{number(count / 2**30)} GiB" if count >= 2**30 else f"{number(count / 2**20)} MiB"
 
 
+def plural(noun: str) -> str:
+    return f"{noun}es" if noun.endswith(("s", "x", "ch", "sh")) else f"{noun}s"
+
+
 def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+    return f"{amount:,} {noun if amount == 1 else plural(noun)}"
 
 
-def shape(row: Row) -> str:
-    return " x ".join(str(value) for value in (row["batch_size"], row["input_size"]) if value)
+def sample(rows: Iterable[Row]) -> str:
+    """What one sample is in all these runs, such as "sequence". Older runs take it from the registry."""
+    known = registry.registered()
+    units = {row["unit"] or (known[row["model"]].unit if row["model"] in known else None) for row in rows}
+    return printable(units.pop() or "sample") if len(units) == 1 else "sample"
 
 
-def recipe(row: Row) -> str:
-    parts = [PART_NAMES[part] for part in SWITCHES if row[part]]
-    if all(row[part] for part in SWITCHES if part != "rewrite"):
-        parts = ["--fast" if row["rewrite"] else "--fast without rewrites"]
-    return ", ".join([row["precision"] or "precision unknown", *parts])
-
-
-def case(row: Row) -> str:
-    how = f"{row['pipeline']} pipeline" if row["mode"] == "loader" else f"{row['mode']}, {recipe(row)}"
-    if row["framework"] != "torch" and row["framework"] in FRAMEWORKS:
-        how += f", in {FRAMEWORKS[row['framework']].title}"
-    return printable(f"{row['model']} {shape(row)}, {how}")
+def rate(rows: Iterable[Row]) -> str:
+    """The unit of their throughput, such as "samples/s"."""
+    return f"{plural(sample(rows))}/s"

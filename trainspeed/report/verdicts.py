@@ -7,9 +7,10 @@ from urllib.parse import quote
 from xml.etree import ElementTree
 
 from trainspeed.jobs.ab.comparison import Comparison
-from trainspeed.record import Key, Run, comparison_key
+from trainspeed.names import printable
+from trainspeed.record import Run, comparison_key
 from trainspeed.report import formats, labels, units
-from trainspeed.spec.config import SWITCHES
+from trainspeed.spec.switches import SWITCHES
 
 HEADER = ("Case", "Baseline ms", "Candidate ms", "Relative speed", "Interval", "Needs", "Pairs", "Verdict")
 NUMERIC = range(1, 7)
@@ -29,13 +30,19 @@ def _value(value: object) -> str:
     return "none" if value in (None, "") else str(value)
 
 
-def differences(result: Comparison) -> list[str]:
-    """What differs between two stored runs, as `name: baseline's, candidate's`."""
-    rows = [result.baseline.row(), result.candidate.row()]
-    keys = [comparison_key(row)._asdict() | {"device": row["device"], "version": labels.software(row)} for row in rows]
+def _compared(run: Run) -> dict[str, object]:
+    key = comparison_key(run.row())._replace(device=run.device, version=labels.software(run.row()))
+    values: dict[str, object] = {}
+    for name, value in key._asdict().items():
+        values |= zip(SWITCHES, value, strict=True) if name == "switches" else {name: value}
     beyond = ("driver", "cuda_version", "cudnn_version", "cpu", "python_version", "flags")
-    pairs = [(n, keys[0][n], keys[1][n]) for n in Key._fields] + [(n, rows[0][n], rows[1][n]) for n in beyond]
-    return [f"{what} ({_value(first)} against {_value(second)})" for what, first, second in pairs if first != second]
+    return values | {name: run.row()[name] for name in beyond}
+
+
+def differences(result: Comparison) -> list[str]:
+    """What differs between two stored runs, as `name (baseline's against candidate's)`."""
+    first, second = _compared(result.baseline), _compared(result.candidate)
+    return [f"{n} ({_value(first[n])} against {_value(second[n])})" for n in first if first[n] != second[n]]
 
 
 def _interval(result: Comparison) -> str:
@@ -62,14 +69,14 @@ def cells(results: Sequence[Comparison]) -> list[list[str]]:
 
 
 def remarks(result: Comparison) -> list[str]:
-    return [units.printable(text) for text in (result.error, *result.notes) if text]
+    return [printable(text) for text in (result.error, *result.notes) if text]
 
 
 def markdown(results: Sequence[Comparison]) -> str:
     lines = [[*line[:-1], f"{MARKS[line[-1]]} {line[-1]}"] for line in cells(results)]
     title = f"### Speed on {formats.markdown_text(results[0].candidate.device)}\n\n"
     notes = dict.fromkeys(f"- {formats.markdown_text(text)}\n" for result in results for text in remarks(result))
-    return title + formats.markdown(HEADER, lines, NUMERIC) + "\n" * bool(notes) + "".join(notes)
+    return title + formats.markdown(HEADER, lines, NUMERIC) + ("\n" + "".join(notes) if notes else "")
 
 
 def _timing(run: Run) -> str:
@@ -97,7 +104,7 @@ def _timing(run: Run) -> str:
 
 def _plain(text: str) -> str:
     """A comment is rendered as Markdown, and is also read back as plain text."""
-    return "".join(" " if char in "<>[]`*@\\|" else char for char in units.printable(text))
+    return "".join(" " if char in "<>[]`*@\\|" else char for char in printable(text))
 
 
 def comment(results: Sequence[Comparison]) -> str:

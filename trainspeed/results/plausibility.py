@@ -44,9 +44,7 @@ def impossibility(run: Run) -> str | None:
 
 
 def flagged(run: Run) -> Run:
-    if impossibility(run):
-        return replace(run, flags=tuple(sorted({*run.flags, "implausible"})))
-    return run
+    return run.flagging(implausible=True) if impossibility(run) else run
 
 
 def checked(run: Run) -> Run:

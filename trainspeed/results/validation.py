@@ -17,7 +17,8 @@ from trainspeed.record import OWN_METHOD, Run
 from trainspeed.results import database, plausibility, runfile
 from trainspeed.results.store import TRACKED_SOURCES
 from trainspeed.spec import registry
-from trainspeed.spec.config import MODES, PRECISIONS
+from trainspeed.spec.config import MODES
+from trainspeed.spec.precisions import PRECISIONS
 
 SUMMARY = (
     *("step_time_s", "ci_low_s", "ci_high_s", "mean_step_time_s", "early_step_time_s", "sustained_step_time_s"),

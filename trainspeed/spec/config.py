@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainspeed.errors import InputError
+from trainspeed.spec.frameworks import FRAMEWORKS
+from trainspeed.spec.precisions import COMPRESSIONS, PRECISIONS
+from trainspeed.spec.switches import SWITCHES
 
 MODES = ("train", "forward", "infer")
-PRECISIONS = ("stock", "fp32", "tf32", "fp16", "bf16")
-FRAMEWORK_NAMES = ("torch", "oneflow", "jax")
-OPTIMIZERS = ("sgd", "adam", "adamw")
 DEFAULT_LR = {"sgd": 0.01, "adam": 1e-3, "adamw": 1e-3}
+OPTIMIZERS = tuple(DEFAULT_LR)
 SGD_OPTIONS: dict[str, Any] = {"momentum": 0.9, "weight_decay": 5e-4}
 ADAMW_DECAY = 0.01  # PyTorch's default
-# The on/off parts of the tuned path. None in a Config means "on under --fast, else off".
-SWITCHES = ("channels_last", "cudnn_benchmark", "fused_optimizer", "rewrite", "compile", "cuda_graph")
 
 LARGEST = "max"  # as a batch size
-TRAINING_ONLY = ("optimizer", "lr", "clip", "fused_optimizer", "accumulation", "strategy", "compression")
+TRAINING_ONLY = (
+    *("optimizer", "lr", "clip", "accumulation", "strategy", "compression"),
+    *(name for name, switch in SWITCHES.items() if switch.needs_training),
+)
 PARALLEL_ONLY = ("strategy", "compression", "sync_bn")
 
 WEEK = 7 * 24 * 3600
@@ -45,11 +47,11 @@ REAL_LIMITS = {
 }
 CHOICES = {
     "mode": MODES,
-    "framework": FRAMEWORK_NAMES,
-    "precision": PRECISIONS,
+    "framework": tuple(FRAMEWORKS),
+    "precision": tuple(PRECISIONS),
     "optimizer": OPTIMIZERS,
     "strategy": ("ddp", "fsdp"),
-    "compression": ("fp16", "bf16"),
+    "compression": COMPRESSIONS,
 }
 MAX_LABEL = 200
 
@@ -71,7 +73,10 @@ def check_real(name: str, value: object, high: float) -> None:
 
 @dataclass(frozen=True)
 class Config:
-    """One case. None leaves a choice to the model, the device or the sampler."""
+    """One case, as it was asked for. None leaves a choice to --fast, the model, the device or the sampler.
+
+    Callers may give the fields by position, so a new one goes at the end.
+    """
 
     model: str = "ResNet50"
     batch_size: int = 64
@@ -142,8 +147,10 @@ class Config:
 
     def _check_combinations(self) -> None:
         cards = self.device.partition(":")[2].split(",")
-        if len(cards) > 1 and (len(set(cards)) != len(cards) or self.procs != len(cards)):
-            raise InputError(f"--device {self.device} must name each of the --procs {self.procs or 1} GPUs once.")
+        if len(set(cards)) < len(cards):
+            raise InputError(f"--device {self.device} names a GPU twice.")
+        if len(cards) > 1 and (self.procs is None or self.procs > len(cards)):
+            raise InputError(f"--device {self.device} names {len(cards)} GPUs, so give --procs {len(cards)} or fewer.")
         if self.steps and self.duration:
             raise InputError("--steps and --duration both say when to stop; give one of them.")
         if self.mode != "train":
@@ -153,8 +160,3 @@ class Config:
                         f"{option(name)} has no effect in --mode {self.mode}, which updates no weights; "
                         "drop it or use --mode train."
                     )
-        if self.cuda_graph and self.precision == "fp16" and self.fused_optimizer is False:
-            raise InputError(
-                "--cuda-graph in fp16 needs the fused optimizer, the only one that skips an update without "
-                "waiting for the device; drop --no-fused-optimizer."
-            )

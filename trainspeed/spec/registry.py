@@ -17,6 +17,7 @@ from trainspeed import paths
 from trainspeed.errors import InputError
 
 ZOO = paths.PACKAGE / "zoo"
+IMAGE_SIDE = "image side"
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,18 @@ class ModelRef:
     size: int | None = None
     # Only a user's file has one: its content, not its name, says which workload it is.
     content_hash: str | None = None
+    # What one sample is and what -s sets, for a model of the registry. A user's file says so itself.
+    unit: str | None = None
+    size_means: str = IMAGE_SIDE
 
 
 @cache
 def registered() -> dict[str, ModelRef]:
     table = runpy.run_path(str(paths.SHIPPED / "models.py"))["MODELS"]
-    return {name: ModelRef(name, str(ZOO / m.file), m.variant, m.size) for name, m in table.items()}
+    return {
+        name: ModelRef(name, str(ZOO / m.file), m.variant, m.size, unit=m.unit, size_means=m.size_means)
+        for name, m in table.items()
+    }
 
 
 def _fold(name: str) -> str:

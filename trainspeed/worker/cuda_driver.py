@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import uuid
-from typing import Any
 
-from trainspeed.errors import InputError
+from trainspeed.machine import Device
+from trainspeed.protocol import Seat
+from trainspeed.worker import cards
 
 # CUdevice_attribute
 _PROCESSORS, _MAJOR, _MINOR = 16, 75, 76
@@ -28,28 +29,16 @@ def count() -> int:
     return found.value
 
 
-def choose(wanted: str, seat: dict[str, int] | None = None) -> tuple[int | None, str | None]:
+def choose(wanted: str, seat: Seat | None = None) -> tuple[int | None, str | None]:
     """The card's index, or None for the CPU with the reason if `auto` ended there."""
     if wanted == "cpu":
         return None, None
-    if not (cards := count()):
-        return fall_back(wanted, "no GPU or GPU driver was found")
-    listed = [int(index) for index in wanted.partition(":")[2].split(",") if index] or [0]
-    if seat and len(listed) == 1:
-        listed = list(range(listed[0], listed[0] + seat["local_size"]))
-    if max(listed) >= cards:
-        raise InputError(f"This run needs cuda:{max(listed)}, and the last GPU is cuda:{cards - 1}.")
-    return listed[seat["local_rank"] if seat else 0], None
+    if not (visible := count()):
+        return cards.fall_back(wanted, cards.NO_GPU)
+    return cards.index(wanted, visible, seat), None
 
 
-def fall_back(wanted: str, reason: str) -> tuple[None, str]:
-    if wanted != "auto":
-        raise InputError(f"Cannot use --device {wanted}: {reason}.")
-    return None, reason
-
-
-def describe(index: int) -> dict[str, Any]:
-    """The same facts as `devices.describe`."""
+def describe(index: int) -> Device:
     card, memory = ctypes.c_int(), ctypes.c_size_t()
     name, serial = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
     _call("cuDeviceGet", ctypes.byref(card), index)
@@ -62,14 +51,5 @@ def describe(index: int) -> dict[str, Any]:
         _call("cuDeviceGetAttribute", ctypes.byref(value), code, card)
         return value.value
 
-    major = attribute(_MAJOR)
-    return {
-        "device": name.value.decode(),
-        "device_type": "cuda",
-        "device_memory_bytes": memory.value,
-        "device_arch": f"sm_{major}{attribute(_MINOR)}",
-        "device_processors": attribute(_PROCESSORS),
-        "half": "bf16" if major >= 8 else "fp16",
-        "tf32": major >= 8,
-        "uuid": str(uuid.UUID(bytes=serial.raw)),
-    }
+    major, minor, processors = map(attribute, (_MAJOR, _MINOR, _PROCESSORS))
+    return cards.nvidia(name.value.decode(), memory.value, major, minor, processors, str(uuid.UUID(bytes=serial.raw)))

@@ -6,12 +6,10 @@ import os
 import re
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 from trainspeed.errors import InputError
+from trainspeed.protocol import Fault
 
-# A fixed batch is soon memorised, and its gradients vanish: evidence of training must come from the first steps.
-FIRST_STEPS = 5
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc|allocate failed"
     r"|_ALLOC_FAILED|ALLOCATION_FAILED|RESOURCE_EXHAUSTED|OUT_OF_(DEVICE|HOST)_MEMORY|Invalid buffer size",
@@ -51,14 +49,14 @@ def one_line(error: BaseException, model_file: str | None = None) -> str:
     """The error's type and first line, and where the model file raised it."""
     lines = [line.strip() for line in without_colours(str(error)).splitlines() if line.strip()] or [""]
     first = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
-    text = f"{type(error).__name__}: {first if len(first) <= 300 else first[:300].rpartition(' ')[0] + ' …'}".rstrip(
-        ":. "
-    )
+    if len(first) > 300:
+        first = first[:300].rpartition(" ")[0] + " …"
+    text = f"{type(error).__name__}: {first}".rstrip(":. ")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == model_file]
     return f"{text} ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else text
 
 
-def describe(error: BaseException) -> dict[str, Any]:
+def describe(error: BaseException) -> Fault:
     if isinstance(error, InputError):
         kind, message = "input", str(error)
     elif isinstance(error, NotTrained):
@@ -71,9 +69,5 @@ def describe(error: BaseException) -> dict[str, Any]:
         kind, message = "missing", error.name or str(error)
     else:
         kind, message = "failed", one_line(error)
-    return {
-        "kind": kind,
-        "message": message,
-        "part": error.part if isinstance(error, PartFailed) and kind == "failed" else None,
-        "traceback": "".join(traceback.format_exception(error)),
-    }
+    part = error.part if isinstance(error, PartFailed) and kind == "failed" else None
+    return Fault(kind, message, part, "".join(traceback.format_exception(error)))

@@ -17,6 +17,7 @@ import traceback
 import warnings
 from typing import NoReturn
 
+from trainspeed.protocol import Exited, Started
 from trainspeed.worker.main import load_backend, serve, write_message
 
 PR_SET_PDEATHSIG = 1
@@ -31,7 +32,7 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _report(replies: int, message: dict[str, int]) -> None:
+def _report(replies: int, message: Started | Exited) -> None:
     with contextlib.suppress(BrokenPipeError):
         write_message(replies, message)
 
@@ -47,7 +48,7 @@ def _become_worker(framework: str, requests: int, replies: int, log: int, inheri
         os.dup2(log, 2)
         for descriptor in (log, *inherited):
             os.close(descriptor)
-        _report(replies, {"pid": os.getpid()})
+        _report(replies, Started(os.getpid()))
         serve(framework, requests, replies)
     except BaseException:
         traceback.print_exc()
@@ -100,5 +101,5 @@ def _reap(children: dict[int, int]) -> None:
         if ended:
             _kill_group(pid)  # compile and data loader processes that the worker started
             replies = children.pop(pid)
-            _report(replies, {"exit": os.waitstatus_to_exitcode(status)})
+            _report(replies, Exited(os.waitstatus_to_exitcode(status)))
             os.close(replies)

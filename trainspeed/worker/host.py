@@ -10,9 +10,10 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from trainspeed import privacy
+from trainspeed.machine import Device, Host
+from trainspeed.spec.precisions import BF16, FP16
 
 
 def _read(path: str) -> str:
@@ -94,30 +95,22 @@ def version_of(package: str) -> str | None:
     return None
 
 
-def describe_cpu() -> dict[str, Any]:
+def describe_cpu() -> Device:
     """The processor as the device of a run."""
     features = cpu_features()
     # Emulated half precision is several times slower than fp32, so a CPU may have no `half` at all.
-    half = "fp16" if features & {"avx512_fp16", "amx_fp16"} else None
-    return {
-        "device": cpu_name(),
-        "device_type": "cpu",
-        "device_memory_bytes": total_memory(),
-        "device_processors": usable_cores(),
-        "half": "bf16" if features & {"avx512_bf16", "amx_bf16", "bf16"} else half,
-        "tf32": False,
-    }
+    half = None
+    if features & {"avx512_bf16", "amx_bf16", "bf16"}:
+        half = BF16.name
+    elif features & {"avx512_fp16", "amx_fp16"}:
+        half = FP16.name
+    return Device(cpu_name(), "cpu", total_memory(), processors=usable_cores(), half=half)
 
 
-def describe() -> dict[str, Any]:
+def describe() -> Host:
     # Only the numbers of the kernel's release: a self-built one may be named after its owner.
     release = re.match(r"[\d.]*", platform.mac_ver()[0] or platform.release())
     system = "WSL" if "microsoft" in platform.release().lower() else platform.system()
-    return {
-        "cpu": cpu_name(),
-        "os": " ".join(filter(None, [system, release and release[0], platform.machine()])),
-        "python_version": platform.python_version(),
-        "cores": usable_cores(),
-        "host_memory_bytes": total_memory(),
-        "variables": privacy.speed_variables(os.environ),
-    }
+    name = " ".join(filter(None, [system, release and release[0], platform.machine()]))
+    variables = privacy.speed_variables(os.environ)
+    return Host(cpu_name(), name, platform.python_version(), usable_cores(), total_memory(), variables)

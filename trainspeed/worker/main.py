@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import importlib
-import json
 import os
 import queue
 import signal
@@ -15,36 +14,35 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from trainspeed.spec.config import FRAMEWORK_NAMES
+from trainspeed import protocol
 from trainspeed.worker import faults
-
-BACKENDS = {name: f"trainspeed.worker.{name}.backend" for name in FRAMEWORK_NAMES}
+from trainspeed.worker.backend import Backend
 
 
 def load_backend(framework: str) -> ModuleType:
-    return importlib.import_module(BACKENDS[framework])
+    return importlib.import_module(f"trainspeed.worker.{framework}.backend")
 
 
-def write_message(descriptor: int, message: dict[str, Any]) -> None:
+def write_message(descriptor: int, message: object) -> None:
     # The first newline ends whatever a killed worker left half written.
-    data = memoryview(f"\n{json.dumps(message)}\n".encode())
+    data = memoryview(f"\n{protocol.encode(message)}\n".encode())
     while data:
         data = data[os.write(descriptor, data) :]
 
 
-def read_messages(descriptor: int) -> Iterator[dict[str, Any]]:
+def read_messages(descriptor: int) -> Iterator[object]:
     pending = b""
     while chunk := os.read(descriptor, 65536):
         *lines, pending = (pending + chunk).split(b"\n")
         for line in filter(None, lines):
             with contextlib.suppress(ValueError):
-                yield json.loads(line)
+                yield protocol.decode(line)
 
 
-def _listen(requests: int, replies: int, inbox: queue.SimpleQueue[dict[str, Any]], backends: list[Any]) -> None:
+def _listen(requests: int, replies: int, inbox: queue.SimpleQueue[Any], backends: list[Backend]) -> None:
     for message in read_messages(requests):
-        if message["op"] == "progress":  # asked of a worker that seems stuck
-            write_message(replies, {"progress": backends[0].progress() if backends else 0})
+        if isinstance(message, protocol.Progress):
+            write_message(replies, protocol.Progress(backends[0].progress() if backends else 0))
         else:
             inbox.put(message)
     # The pipe closes when the parent is done or dead, whatever the model is doing.
@@ -57,17 +55,17 @@ def serve(framework: str, requests: int, replies: int) -> None:
     faulthandler.enable()
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # When the host runs out of memory, the kernel ends this process first.
-    inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-    backends: list[Any] = []
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    backends: list[Backend] = []
     threading.Thread(target=_listen, args=(requests, replies, inbox, backends), daemon=True).start()
     while True:
         request = inbox.get()
         try:
             if not backends:
                 backends.append(load_backend(framework).Backend())
-            reply = {"result": getattr(backends[0], request.pop("op"))(**request)}
+            reply: object = protocol.Answer(getattr(backends[0], request.method())(request))
         except (Exception, SystemExit) as error:
-            reply = {"fault": faults.describe(error)}
+            reply = faults.describe(error)
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         write_message(replies, reply)

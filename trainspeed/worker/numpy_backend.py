@@ -1,19 +1,21 @@
-"""What the JAX and OneFlow workers share: timed blocks, and proof of training from the weights alone."""
+"""A backend for a framework that shows only its weights and results, as numpy arrays. JAX and OneFlow use it."""
 
 from __future__ import annotations
 
-import math
 import os
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from trainspeed.spec.config import DEFAULT_LR, Config
-from trainspeed.spec.registry import ModelRef
-from trainspeed.worker import cuda_driver, host
-from trainspeed.worker.faults import FIRST_STEPS, NotTrained
-from trainspeed.worker.timing import time_block
+from trainspeed import protocol
+from trainspeed.machine import Machine, Software
+from trainspeed.spec.config import DEFAULT_LR
+from trainspeed.spec.plan import Plan
+from trainspeed.worker import cuda_driver, host, timing
+from trainspeed.worker.backend import Backend
+from trainspeed.worker.proof import Proof, require_finite_output
 
 # A change below this share of a tensor's largest value may be rounding.
 ROUNDING = 1e-5
@@ -45,80 +47,73 @@ def moved_beyond_decay(before: np.ndarray, after: np.ndarray) -> bool:
     return bool(np.abs(after - scale * before).max() > ROUNDING * np.abs(before).max())
 
 
+class WeightEvidence:
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+    def mark_weights(self) -> None:
+        self._marked = spaced(self.step.weights())
+
+    def weights_moved(self) -> bool:
+        return any(map(moved_beyond_decay, self._marked, spaced(self.step.weights())))
+
+    def trained_share(self) -> None:
+        return None
+
+
 def default_threads(ranks: int = 1) -> int:
     """Set, not left to the framework, since neither can say what it chose."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, int(asked) if asked.isdecimal() else host.usable_cores() // ranks)
 
 
-class Backend:
+class NumpyBackend(Backend):
     card: int | None = None
-    is_rank = False
 
-    def build(self, model: ModelRef, config: Config, start_file: str | None) -> Step:
-        raise NotImplementedError
+    @abstractmethod
+    def build(self, plan: Plan, start_file: str | None) -> Step: ...
 
-    def before_block(self) -> None:
-        """Ranks wait for each other here."""
-
-    def progress(self) -> int:
-        return 0
-
-    def machine(self, threads: int, cpu_reason: str | None) -> dict[str, Any]:
+    def machine(self, software: Software, threads: int, cpu_reason: str | None) -> Machine:
         if self.card is None:
             host.cap_memory()
         device = host.describe_cpu() if self.card is None else cuda_driver.describe(self.card)
-        return host.describe() | device | {"threads": threads, "cpu_reason": cpu_reason, "node": 0}
+        return Machine(device, host.describe(), software, threads, cpu_reason, node=0)
 
-    def first_loss(self, model: dict[str, Any], config: dict[str, Any], start_file: str) -> dict[str, Any]:
-        return {"loss": self.build(ModelRef(**model), Config(**config), start_file).first_loss()}
+    def first_loss(self, request: protocol.FirstLoss) -> float:
+        return self.build(request.plan, request.start_file).first_loss()
 
-    def prepare(self, model: dict[str, Any], config: dict[str, Any], start_file: str | None = None) -> dict[str, Any]:
-        self.config = case = Config(**config)
-        self.step = self.build(ModelRef(**model), case, start_file)
-        self.facts: dict[str, Any] = {}
-        self.steps_done = 0
-        # The first weights, until they have been seen to move.
-        self.unmoved = spaced(self.step.weights()) if case.mode == "train" else None
-        if case.compile:
-            self.facts["compile_s"] = max(0.0, self.block(1)["seconds"] - self.block(1)["seconds"])
-        optimizer = case.optimizer or "sgd"
-        update = {"optimizer": optimizer, "lr": case.lr or DEFAULT_LR[optimizer]} if case.mode == "train" else {}
-        return update | {"setup_steps": self.steps_done}
+    def prepare(self, request: protocol.Prepare) -> protocol.Prepared:
+        self.plan, workload = request.plan, request.plan.workload
+        self.step = self.build(self.plan, request.start_file)
+        self.proof = Proof(WeightEvidence(self.step)) if workload.trains else None
+        self.first_step_s: float | None = None
+        self.compile_s, steps = None, 0
+        if self.plan.recipe.has("compile"):
+            first, second = (self.time_block(protocol.TimeBlock(1)).seconds for _ in range(2))
+            self.compile_s, steps = max(0.0, first - second), 2
+        if not workload.trains:
+            return protocol.Prepared(steps, protocol.Setup())
+        optimizer = workload.optimizer or "sgd"
+        return protocol.Prepared(steps, protocol.Setup(optimizer, workload.lr or DEFAULT_LR[optimizer]))
 
-    def block(self, steps: int) -> dict[str, Any]:
-        self.before_block()
-        block = time_block(self.step.run, steps, self.step.synchronize)
-        self.facts.setdefault("first_step_s", block.seconds)
-        self.steps_done += steps
+    def time_block(self, request: protocol.TimeBlock) -> protocol.BlockTime:
+        block = timing.time_block(self.step.run, request.steps, self.step.synchronize)
+        self.first_step_s = self.first_step_s or block.seconds
         result = self.step.fetch(block.last_result)
-        if self.config.mode == "train":
-            self._observe(float(result))
-        elif not np.isfinite(result).all():
-            raise NotTrained("The model's output is not finite; try --precision fp32")
-        return {"seconds": block.seconds, "backlog_s": block.backlog_s, "skipped": False}
+        if self.proof:
+            self.proof.observe(float(result), request.steps)
+        else:
+            require_finite_output(bool(np.isfinite(result).all()))
+        return protocol.BlockTime(block.seconds, block.backlog_s)
 
-    def _observe(self, loss: float) -> None:
-        if not math.isfinite(loss):
-            raise NotTrained(f"The loss became {loss}; try a smaller --lr, --clip 1, or a larger batch or size")
-        self.facts.setdefault("first_loss", loss)
-        self.facts["final_loss"] = loss
-        if self.unmoved and any(map(moved_beyond_decay, self.unmoved, spaced(self.step.weights()))):
-            self.unmoved = None
-        if self.steps_done >= FIRST_STEPS:
-            self._require_training()
-
-    def _require_training(self) -> None:
-        if self.unmoved:
-            raise NotTrained("No gradient moved the weights in the first steps; check --lr")
-
-    def finish(self) -> dict[str, Any]:
-        self._require_training()
-        if self.config.strategy:
-            self.facts["weights"] = np.concatenate(spaced(self.step.weights(), 64)).tolist()
-        memory = host.peak_resident_memory() if self.card is None else self.step.card_memory()
-        return self.facts | {"peak_memory_bytes": memory, "spilled": False}
-
-    def busy_time(self, steps: int) -> dict[str, Any]:
-        """There is no profiler here, so the backlog alone says what limited the run."""
-        return {"busy_s": None}
+    def finish(self, request: protocol.Finish) -> protocol.Finished:
+        if self.proof:
+            self.proof.require()
+        return protocol.Finished(
+            self.first_step_s,
+            self.compile_s,
+            self.proof.first_loss if self.proof else None,
+            self.proof.final_loss if self.proof else None,
+            peak_memory_bytes=host.peak_resident_memory() if self.card is None else self.step.card_memory(),
+            weights=np.concatenate(spaced(self.step.weights(), 64)).tolist() if self.plan.layout.strategy else [],
+        )

@@ -7,7 +7,7 @@ import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -15,11 +15,12 @@ from trainspeed import summary
 from trainspeed.jobs.ab import first_loss
 from trainspeed.jobs.ab.gate import FEWEST_PAIRS, Gate
 from trainspeed.jobs.ab.sides import Side
+from trainspeed.jobs.case import Session
 from trainspeed.jobs.launch.workers import Launcher, WorkerFault
-from trainspeed.jobs.loader_case import LoaderCase
-from trainspeed.jobs.model_case import Case
+from trainspeed.jobs.model_case import ModelCase
 from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.record import AB_METHOD, Run
+from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.stats import Estimate
 
 SIDES = ("baseline", "candidate")
@@ -55,93 +56,109 @@ class Comparison:
         )
 
 
-class _Duel:
+class _SideFault(Exception):
+    """A fault, and the index of the side that it belongs to."""
+
+    def __init__(self, side: int, fault: WorkerFault) -> None:
+        self.side, self.fault = side, fault
+
+
+@contextlib.contextmanager
+def _blaming(side: int) -> Iterator[None]:
+    try:
+        yield
+    except WorkerFault as fault:
+        raise _SideFault(side, fault) from fault
+
+
+class _Pairs:
+    """The pairs of processes that one comparison has timed."""
+
     def __init__(self, sides: list[Side], launchers: list[Launcher], observer: Observer) -> None:
         self.sides, self.observer = sides, observer
-        self.cases: list[Any] = [
-            LoaderCase(side.feed, side.config, launcher, observer)
-            if side.feed
-            else Case(side.config, launcher, observer)
-            for side, launcher in zip(sides, launchers, strict=True)
-        ]
-        self.sessions: list[list[Any]] = [[], []]
+        self.cases = [side.case(launcher, observer) for side, launcher in zip(sides, launchers, strict=True)]
+        self.sessions: list[list[Session]] = [[], []]
         self.times: list[tuple[float, float]] = []
         self.both_fit = True
         self.doubt: str | None = None
-        # The side that is being served, and so the one that a fault belongs to.
-        self.active = 0
 
-    def _case(self, index: int) -> Any:
-        self.active = index
-        return self.cases[index]
-
-    def check_same_start(self, folder: str) -> None:
+    def check_first_losses(self, folder: str) -> None:
         """Where both run the same model, they get the same weights and batch, and must give the same loss."""
-        if any(side.feed for side in self.sides):
+        cases = [case for case in self.cases if isinstance(case, ModelCase)]
+        if len(cases) < 2:
             return
-        for index in range(2):
-            self._case(index).plan()
-        if not first_loss.is_one_workload(self.cases):
+        for side, case in enumerate(cases):
+            with _blaming(side):
+                case.decide()
+        if not first_loss.is_one_workload(cases):
             return
         self.observer.phase("Comparing first losses")
-        name = "start.npz" if any(side.config.framework == "oneflow" for side in self.sides) else "start"
+        as_torch = all(FRAMEWORKS[case.config.framework].reads_torch_files for case in cases)
         losses = []
-        for index in range(2):
-            self.cases[index].start_file = os.path.join(folder, name)
-            losses += first_loss.first_losses(self._case(index))
-        self.doubt = first_loss.judge(self.cases, losses)
+        for side, case in enumerate(cases):
+            case.start_file = os.path.join(folder, "start" if as_torch else "start.npz")
+            with _blaming(side):
+                losses.append(first_loss.of(case))
+        with _blaming(1):
+            self.doubt = first_loss.judge(cases, losses)
 
-    def add_pair(self, pair_s: float) -> None:
+    def add(self, pair_s: float) -> None:
         first, second = (0, 1) if len(self.times) % 2 == 0 else (1, 0)
-        sessions: dict[int, Any] = {}
+        sessions: dict[int, Session] = {}
         with contextlib.ExitStack() as stack:
-            sessions[first] = stack.enter_context(self._case(first).start())
-            if self.both_fit:
-                try:
-                    sessions[second] = stack.enter_context(self._case(second).start())
-                except WorkerFault as fault:
-                    if fault.status != "oom":
-                        raise
-                    self.both_fit = False
+
+            def start(side: int) -> None:
+                with _blaming(side):
+                    sessions[side] = stack.enter_context(contextlib.closing(self.cases[side].start()))
+
+            start(first)
+            try:
+                if self.both_fit:
+                    start(second)
+            except _SideFault as error:
+                if error.fault.status != "oom":
+                    raise
+                self.both_fit = False
             if self.both_fit:
                 self._sample(sessions, [first, second, second, first], pair_s)
             else:
                 self._sample(sessions, [first], pair_s / 2)
                 sessions[first].close()
-                sessions[second] = stack.enter_context(self._case(second).start())
+                start(second)
                 self._sample(sessions, [second], pair_s / 2)
-        for index in range(2):
-            self.sessions[index].append(sessions[index])
-        baseline, candidate = (summary.step_time(sessions[index].sampler.samples).value for index in range(2))
+        for side, session in sessions.items():
+            self.sessions[side].append(session)
+        baseline, candidate = (summary.step_time(sessions[side].sampler.samples).value for side in range(2))
         self.times.append((baseline, candidate))
 
-    def _sample(self, sessions: dict[int, Any], order: list[int], seconds: float) -> None:
+    def _sample(self, sessions: dict[int, Session], order: list[int], seconds: float) -> None:
         """In the order A B B A, a steady drift falls on both sides alike."""
         self.observer.phase(f"Timing pair {len(self.times) + 1}")
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline or len(sessions[order[0]].sampler.samples) < 2:
-            for self.active in order:
-                sessions[self.active].sampler.take()
+            for side in order:
+                with _blaming(side):
+                    sessions[side].sampler.take()
             self.observer.progress()
-        for index in set(order):
-            self.active = index
-            sessions[index].finish()
+        for side in set(order):
+            with _blaming(side):
+                sessions[side].finish()
 
-    def runs(self, stop_reason: str, fault: WorkerFault | None) -> list[Run]:
-        made, pair_id = [], f"p{secrets.token_hex(8)[:15]}"
-        for index, case in enumerate(self.cases):
-            for session in self.sessions[index]:
-                session.sampler.stop_reason = stop_reason
-            own = fault if index == self.active else fault and WorkerFault("failed", f"The {SIDES[1 - index]} failed")
-            run = case.run([] if own else self.sessions[index], own)
-            marks = {
-                "method": AB_METHOD,
-                "pair_id": pair_id,
-                "side": SIDES[index],
-                "variant": self.sides[index].variant(),
-            }
-            made.append(replace(run, **marks))
-        return made
+    def _linked(self, runs: list[Run]) -> list[Run]:
+        pair_id = f"p{secrets.token_hex(8)[:15]}"
+        return [
+            replace(run, method=AB_METHOD, pair_id=pair_id, side=name, variant=side.variant())
+            for run, name, side in zip(runs, SIDES, self.sides, strict=True)
+        ]
+
+    def runs(self, stop_reason: str) -> list[Run]:
+        runs = [case.run(sessions) for case, sessions in zip(self.cases, self.sessions, strict=True)]
+        return self._linked([replace(run, stop_reason=stop_reason) for run in runs])
+
+    def failed_runs(self, error: _SideFault) -> list[Run]:
+        bystander = WorkerFault("failed", f"The {SIDES[error.side]} failed")
+        faults = [error.fault if side == error.side else bystander for side in range(2)]
+        return self._linked([case.failed_run(fault) for case, fault in zip(self.cases, faults, strict=True)])
 
 
 def compare(
@@ -153,28 +170,28 @@ def compare(
     observer: Observer = SILENT,
 ) -> Comparison:
     deadline = time.monotonic() + budget_s
-    duel = _Duel([baseline, candidate], [launcher_for(baseline), launcher_for(candidate)], observer)
+    pairs = _Pairs([baseline, candidate], [launcher_for(baseline), launcher_for(candidate)], observer)
     verdict, pair_cost_s = "inconclusive", 0.0
     try:
         with tempfile.TemporaryDirectory(prefix="trainspeed-") as folder:
-            duel.check_same_start(folder)
-            while not duel.times or (verdict == "inconclusive" and time.monotonic() + pair_cost_s < deadline):
+            pairs.check_first_losses(folder)
+            while not pairs.times or (verdict == "inconclusive" and time.monotonic() + pair_cost_s < deadline):
                 began = time.monotonic()
-                duel.add_pair(min(PAIR_S, budget_s / 20))
+                pairs.add(min(PAIR_S, budget_s / 20))
                 # The first pair may have compiled, so it is no guide to the next.
-                pair_cost_s = time.monotonic() - began if len(duel.times) > 1 else 0.0
-                ratio, verdict = gate.judge(duel.times)
-    except WorkerFault as fault:
-        runs = [run.sealed() for run in duel.runs("", fault)]
-        return Comparison(runs[0], runs[1], gate, "fail", error=f"The {SIDES[duel.active]}: {runs[duel.active].error}")
-    first, second = duel.runs("max_time" if verdict == "inconclusive" else "verdict", None)
+                pair_cost_s = time.monotonic() - began if len(pairs.times) > 1 else 0.0
+                ratio, verdict = gate.judge(pairs.times)
+    except _SideFault as error:
+        runs = [run.sealed() for run in pairs.failed_runs(error)]
+        return Comparison(runs[0], runs[1], gate, "fail", error=f"The {SIDES[error.side]}: {runs[error.side].error}")
+    first, second = pairs.runs("max_time" if verdict == "inconclusive" else "verdict")
     second = replace(second, ratio=ratio.value, ratio_low=ratio.low, ratio_high=ratio.high, verdict=verdict)
-    result = Comparison(first.sealed(), second.sealed(), gate, verdict, ratio, len(duel.times))
-    if duel.doubt:
-        result.notes.append(duel.doubt)
-    if not duel.both_fit:
+    result = Comparison(first.sealed(), second.sealed(), gate, verdict, ratio, len(pairs.times))
+    if pairs.doubt:
+        result.notes.append(pairs.doubt)
+    if not pairs.both_fit:
         result.notes.append("Both sides do not fit in memory at once, so whole processes took turns.")
-    if len(duel.times) < FEWEST_PAIRS:
+    if len(pairs.times) < FEWEST_PAIRS:
         result.notes.append(f"A verdict needs {FEWEST_PAIRS} pairs of processes; raise --max-time.")
     if first.samples_per_step != second.samples_per_step:
         result.notes.append("The sides' steps hold different numbers of samples, and the ratio is of step times.")

@@ -9,8 +9,11 @@ from typing import Any
 
 from trainspeed import privacy
 from trainspeed.errors import InputError
-from trainspeed.jobs import loader_case, sweep
-from trainspeed.spec import frameworks, registry
+from trainspeed.jobs import loader_case, model_case, sweep
+from trainspeed.jobs.case import Case
+from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.jobs.observer import Observer
+from trainspeed.spec import refusals
 from trainspeed.spec.config import TRAINING_ONLY, Config, check_whole
 
 LOADER_KEYS = ("workers", "pipeline", "data")
@@ -46,15 +49,19 @@ class Side:
             if not isinstance(feed.pipeline, str) or feed.pipeline not in loader_case.PIPELINES:
                 raise InputError(f"pipeline must be one of {', '.join(loader_case.PIPELINES)}, not {feed.pipeline!r}.")
             settings.setdefault("batch_size", loader_case.PIPELINES[feed.pipeline])
-        planned = sweep.Planned.of(settings)
-        if planned.wants_largest:
+        entry = sweep.Entry.of(settings)
+        if entry.wants_largest:
             raise InputError("`ab` needs a fixed batch size, not max.")
-        model = registry.resolve(planned.config.model)
         if feed:
-            frameworks.check_loader(planned.config)
+            refusals.check_loader(entry.config)
         else:
-            frameworks.check(planned.config, model)
-        return cls(planned.config, feed, python and str(python), environment)
+            model_case.check(entry.config)
+        return cls(entry.config, feed, python and str(python), environment)
+
+    def case(self, launcher: Launcher, observer: Observer) -> Case[Any]:
+        if self.feed:
+            return loader_case.LoaderCase(self.feed, self.config, launcher, observer)
+        return model_case.ModelCase(self.config, launcher, observer)
 
     def variant(self) -> str | None:
         """The environment as the run records it. A value that may be private becomes a short hash."""

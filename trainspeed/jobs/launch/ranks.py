@@ -1,4 +1,4 @@
-"""Several ranks that answer as one worker does.
+"""The ranks of one job, which all get each request.
 
 With --procs this process is the parent of all ranks. Under torchrun every process is the parent of one;
 they exchange each answer, so that all take the same decisions.
@@ -7,18 +7,20 @@ they exchange each answer, so that all take the same decisions.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from trainspeed import protocol
 from trainspeed.jobs.launch import rank_faults
 from trainspeed.jobs.launch.rank_faults import Report
-from trainspeed.jobs.launch.workers import TICK_S, Launcher, Worker, WorkerFault
+from trainspeed.jobs.launch.workers import TICK_S, Launcher, Tick, Worker, WorkerFault
+from trainspeed.machine import Machine, Ranks
+from trainspeed.protocol import Reply, Request, Seat
 from trainspeed.spec.config import Config
 
 # After the first fault, the other ranks have this long to report theirs: the first may be only a victim.
@@ -36,12 +38,15 @@ def is_first_rank() -> bool:
     return not under_torchrun() or os.environ["RANK"] == "0"
 
 
-def planned_layout(config: Config) -> dict[str, int]:
-    """For the row of a job that fails before its ranks can say where they are."""
-    if not under_torchrun():
-        return {"world_size": config.procs or 1}
-    names = {"world_size": "WORLD_SIZE", "nodes": "GROUP_WORLD_SIZE", "devices_per_node": "LOCAL_WORLD_SIZE"}
-    return {column: int(os.environ[name]) for column, name in names.items()}
+def has_ranks(config: Config) -> bool:
+    return (config.procs or 1) > 1 or under_torchrun()
+
+
+def planned_size(config: Config) -> tuple[int, int, int]:
+    """The ranks, the nodes, and the ranks on this node, before the ranks can say so themselves."""
+    if under_torchrun():
+        return int(os.environ["WORLD_SIZE"]), int(os.environ["GROUP_WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    return config.procs or 1, 1, config.procs or 1
 
 
 def _free_port() -> int:
@@ -54,7 +59,7 @@ class Relay:
 
     def __init__(self, launcher: Launcher, timeout: float) -> None:
         self.worker, self.turn = launcher.start(timeout + JOIN_S), 0
-        self.worker.call("open_mailbox", timeout=min(timeout, JOIN_S))
+        self.worker.call(protocol.OpenMailbox(min(timeout, JOIN_S)))
 
     @classmethod
     def of(cls, launcher: Launcher, timeout: float) -> Relay:
@@ -62,11 +67,11 @@ class Relay:
         return launcher.relay
 
     def post(self, name: object, value: Any) -> None:
-        self.worker.call("post", key=f"{self.turn}/{name}", text=json.dumps(value))
+        self.worker.call(protocol.Post(f"{self.turn}/{name}", protocol.encode(value)))
 
     def read(self, names: list[Any], wait_s: float = 0) -> list[Any]:
-        texts = self.worker.call("read", keys=[f"{self.turn}/{name}" for name in names], wait_s=wait_s)["texts"]
-        return [text and json.loads(text) for text in texts]
+        texts = self.worker.call(protocol.Read([f"{self.turn}/{name}" for name in names], wait_s))
+        return [text and protocol.decode(text) for text in texts]
 
     def leave(self) -> None:
         """torchrun ends all ranks as soon as one fails, so none may exit before rank 0 has saved."""
@@ -76,62 +81,60 @@ class Relay:
             self.read(list(range(int(os.environ["WORLD_SIZE"]))) if is_first_rank() else [0], LAST_WORD_S)
 
 
-class Team:
+class RankGroup:
     def __init__(self, config: Config, launcher: Launcher) -> None:
-        self.timeout, self._op = config.timeout, ""
+        self.timeout = config.timeout
+        self.size, _, here = planned_size(config)
         self._relay = Relay.of(launcher, config.timeout) if under_torchrun() else None
         self._folder = tempfile.mkdtemp(prefix="trainspeed-")
         if self._relay:
-            self.size, here = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
-            seats = {int(os.environ["RANK"]): int(os.environ["LOCAL_RANK"])}
-            node, meeting = (
-                int(os.environ["GROUP_RANK"]),
-                {"prefix": f"{os.environ['TORCHELASTIC_RESTART_COUNT']}/{self._relay.turn}"},
-            )
+            rank, local_rank, node = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "GROUP_RANK"))
+            self._seats = [Seat(rank, local_rank, here, node)]
+            file, prefix = None, f"{os.environ['TORCHELASTIC_RESTART_COUNT']}/{self._relay.turn}"
         else:
-            self.size = here = config.procs or 1
-            seats = {rank: rank for rank in range(self.size)}
-            node, meeting = 0, {"file": os.path.join(self._folder, "meeting")}
-        self._meeting = {**meeting, "one_machine": here == self.size}
-        shared = {"local_size": here, "node": node} | ({"port": _free_port()} if config.framework == "oneflow" else {})
-        self._seats = {rank: {"rank": rank, "local_rank": local, **shared} for rank, local in seats.items()}
-        self._workers: dict[int, Worker] = {rank: launcher.start(config.timeout) for rank in seats}
+            port = _free_port()
+            self._seats = [Seat(rank, rank, here, port=port) for rank in range(self.size)]
+            file, prefix = os.path.join(self._folder, "meeting"), ""
+        self._join = protocol.Join(self.size, self.timeout, here == self.size, file, prefix)
+        self._workers: dict[int, Worker] = {seat.rank: launcher.start(config.timeout) for seat in self._seats}
 
-    def send(self, op: str, **arguments: Any) -> None:
-        self._op = op
-        for rank, worker in self._workers.items():
-            worker.send(op, **arguments, **({"seat": self._seats[rank]} if op == "open" else {}))
+    def send(self, request: Request[Any]) -> None:
+        for seat in self._seats:
+            own = replace(request, seat=seat) if isinstance(request, protocol.Open) else request
+            self._workers[seat.rank].send(own)
 
-    def call(self, op: str, tick: Callable[[], None] | None = None, **arguments: Any) -> dict[str, Any]:
-        self.send(op, **arguments)
-        return self.receive(tick)
-
-    def receive(self, tick: Callable[[], None] | None = None) -> dict[str, Any]:
-        op = self._op
-        timeout = min(self.timeout, JOIN_S) if op in ("open", "join") else self.timeout
+    def receive(self, request: Request[Reply], tick: Tick = None) -> list[Reply]:
+        """Every rank's answer to the request that was sent last."""
+        is_joining = isinstance(request, protocol.Open | protocol.Join)
+        timeout = min(self.timeout, JOIN_S) if is_joining else self.timeout
         if self._relay:
             self._relay.turn += 1
         own = self._own_reports(timeout, tick)
         reports = self._exchange(own, timeout, tick) if self._relay else [own[rank] for rank in range(self.size)]
-        if error := rank_faults.failure(reports, op, timeout):
+        if error := rank_faults.failure(reports, is_joining, timeout):
             raise error
-        result = rank_faults.merge([report["result"] for report in reports if report])
-        if op == "open":
-            joined = self.call("join", tick, world_size=self.size, meeting=self._meeting, timeout=self.timeout)
-            result |= {"backend": joined["backend"], "world_size": self.size}
-        return result
+        return [report.value for report in reports if isinstance(report, protocol.Answer)]
 
-    def _own_reports(self, timeout: float, tick: Callable[[], None] | None) -> dict[int, Report]:
+    def join(self, machines: list[Machine], tick: Tick) -> Machine:
+        """Has the opened ranks meet. Returns rank 0's machine, with the devices of all."""
+        self.send(self._join)
+        backend = self.receive(self._join, tick)[0]
+        names = [machine.device.name for machine in machines]
+        # A mixed job must not be ranked as its best card.
+        device = replace(machines[0].device, name=" + ".join(sorted(set(names))))
+        return replace(machines[0], device=device, ranks=Ranks(backend, [each.node or 0 for each in machines], names))
+
+    def _own_reports(self, timeout: float, tick: Tick) -> dict[int, Report]:
         reports: dict[int, Report] = {}
         give_up_at = float("inf")
         while waiting := {rank: worker for rank, worker in self._workers.items() if rank not in reports}:
             if time.monotonic() > give_up_at or any(worker.is_overdue(timeout) for worker in waiting.values()):
-                return reports | {rank: {"stuck": worker.progress()} for rank, worker in waiting.items()}
+                return reports | {rank: protocol.Progress(worker.progress()) for rank, worker in waiting.items()}
             for rank, worker in waiting.items():
-                if report := rank_faults.poll(worker, TICK_S / len(waiting)):
+                if report := worker.poll(TICK_S / len(waiting)):
                     reports[rank] = report
             if len(reports) < len(self._workers):
-                if any("fault" in report for report in reports.values()) or self._is_alarmed():
+                if any(isinstance(report, protocol.Fault) for report in reports.values()) or self._is_alarmed():
                     give_up_at = min(give_up_at, time.monotonic() + GRACE_S)
                 if tick:
                     tick()
@@ -140,11 +143,11 @@ class Team:
     def _is_alarmed(self) -> bool:
         return bool(self._relay and self._relay.read(["alarm"])[0])
 
-    def _exchange(self, own: dict[int, Report], timeout: float, tick: Callable[[], None] | None) -> list[Report | None]:
+    def _exchange(self, own: dict[int, Report], timeout: float, tick: Tick) -> list[Report | None]:
         assert self._relay
         ((rank, report),) = own.items()
         self._relay.post(rank, report)
-        if "result" not in report:
+        if not isinstance(report, protocol.Answer):
             self._relay.post("alarm", True)
         give_up_at = time.monotonic() + timeout + LAST_WORD_S
         while not all(reports := self._relay.read(list(range(self.size)), TICK_S)) and time.monotonic() < give_up_at:

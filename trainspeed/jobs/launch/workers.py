@@ -15,10 +15,11 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from trainspeed import paths
 from trainspeed.errors import InputError, TrainspeedError
+from trainspeed.protocol import Answer, Counts, Exited, Fault, Inspect, Progress, Reply, Request, Started
 from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.worker.faults import without_colours
 from trainspeed.worker.main import read_messages, write_message
@@ -28,12 +29,10 @@ BOOT = str(paths.PACKAGE / "worker" / "boot.py")
 CAN_FORK = sys.platform == "linux"
 TICK_S = 0.25
 EXIT_WAIT_S = 30
-INSTALL_HINTS = {
-    "torch": FRAMEWORKS["torch"].install + ", or give --framework if it has another one",
-    "torchvision": "pip install torchvision",
-    **dict.fromkeys(("oneflow", "flowvision"), FRAMEWORKS["oneflow"].install),
-    **dict.fromkeys(("jax", "jaxlib", "torchax"), FRAMEWORKS["jax"].install),
-}
+INSTALL_HINTS = {module: framework.install for framework in FRAMEWORKS.values() for module in framework.modules}
+
+# Called now and then while the parent waits.
+Tick = Callable[[], None] | None
 
 
 class WorkerFault(TrainspeedError):
@@ -42,6 +41,13 @@ class WorkerFault(TrainspeedError):
     def __init__(self, status: str, message: str, part: str | None = None) -> None:
         super().__init__(message)
         self.status, self.part = status, part
+
+
+def as_error(fault: Fault) -> TrainspeedError:
+    if fault.kind == "missing":
+        hint = INSTALL_HINTS.get(fault.message, "install it there")
+        return InputError(f"The worker's Python has no module {fault.message!r}: {hint}")
+    return InputError(fault.message) if fault.kind == "input" else WorkerFault(fault.kind, fault.message, fault.part)
 
 
 def _oom_kills() -> int:
@@ -66,7 +72,7 @@ class Worker:
         self.pid = process.pid if process else None
         self._requests: int | None = requests
         self._log, self._process = log, process
-        self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Answer | Fault | Exited] = queue.SimpleQueue()
         self._progress: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._ended = threading.Event()
         self._oom_kills = _oom_kills()
@@ -76,25 +82,25 @@ class Worker:
     def _listen(self, replies: int) -> None:
         status = None
         for message in read_messages(replies):
-            if "exit" in message:
-                status = message["exit"]
+            if isinstance(message, Exited):
+                status = message.status
                 break
-            if "pid" in message:
-                self.pid, self._asked_at = message["pid"], time.monotonic()
-            elif "progress" in message:
-                self._progress.put(message["progress"])
-            else:
+            if isinstance(message, Started):
+                self.pid, self._asked_at = message.pid, time.monotonic()
+            elif isinstance(message, Progress):
+                self._progress.put(message.reached)
+            elif isinstance(message, Answer | Fault):
                 self._inbox.put(message)
         os.close(replies)
         status = self._process.wait() if self._process else status
         self._ended.set()
-        self._inbox.put({"exit": status})
+        self._inbox.put(Exited(status))
 
-    def send(self, op: str, **arguments: Any) -> None:
+    def send(self, request: Request[Any]) -> None:
         assert self._requests is not None
         self._asked_at = time.monotonic()
         with contextlib.suppress(OSError):  # A dead worker is reported by `receive`.
-            write_message(self._requests, {"op": op, **arguments})
+            write_message(self._requests, request)
 
     def is_overdue(self, timeout: float) -> bool:
         # A worker that is not yet forked is waiting for the framework's import, which may be slow.
@@ -104,55 +110,45 @@ class Worker:
         """How far a busy worker has got, from its listening thread. -1 if not even that answers."""
         assert self._requests is not None
         with contextlib.suppress(OSError, queue.Empty):
-            write_message(self._requests, {"op": "progress"})
+            write_message(self._requests, Progress())
             return self._progress.get(timeout=1)
         return -1
 
-    def poll(self, seconds: float, *, patient: bool = False) -> dict[str, Any] | None:
-        """The result, if it comes within so many seconds."""
+    def poll(self, seconds: float) -> Answer | Fault | None:
+        """The reply, if it comes within so many seconds."""
         try:
             message = self._inbox.get(timeout=seconds)
         except queue.Empty:
-            if patient or not self.is_overdue(self.timeout):
-                return None
-            raise WorkerFault(
-                "failed",
-                f"The worker hung: no answer for {self.timeout:g} s. If it is only slow, raise --timeout",
-            ) from None
-        if "exit" in message:
-            raise self._death(message["exit"])
-        if "fault" in message:
-            raise self._fault(message["fault"])
-        return message["result"]
+            return None
+        if isinstance(message, Fault) and self._log is None:
+            print(message.traceback, file=sys.stderr)
+        return self._death(message.status) if isinstance(message, Exited) else message
 
-    def receive(self, tick: Callable[[], None] | None = None) -> dict[str, Any]:
-        while (result := self.poll(TICK_S)) is None:
+    def receive(self, request: Request[Reply], tick: Tick = None) -> Reply:
+        """The answer to the request that was sent last."""
+        while (reply := self.poll(TICK_S)) is None:
+            if self.is_overdue(self.timeout):
+                silence = f"no answer for {self.timeout:g} s"
+                raise WorkerFault("failed", f"The worker hung: {silence}. If it is only slow, raise --timeout")
             if tick:
                 tick()
-        return result
+        if isinstance(reply, Fault):
+            raise as_error(reply)
+        return cast(Reply, reply.value)
 
-    def call(self, op: str, tick: Callable[[], None] | None = None, **arguments: Any) -> dict[str, Any]:
-        self.send(op, **arguments)
-        return self.receive(tick)
+    def call(self, request: Request[Reply], tick: Tick = None) -> Reply:
+        self.send(request)
+        return self.receive(request, tick)
 
-    def _fault(self, fault: dict[str, Any]) -> TrainspeedError:
-        if self._log is None:
-            print(fault["traceback"], file=sys.stderr)
-        kind, message = fault["kind"], fault["message"]
-        if kind == "missing":
-            hint = INSTALL_HINTS.get(message, "install it there")
-            return InputError(f"The worker's Python has no module {message!r}: {hint}")
-        return InputError(message) if kind == "input" else WorkerFault(kind, message, fault["part"])
-
-    def _death(self, status: int | None) -> WorkerFault:
+    def _death(self, status: int | None) -> Fault:
         said = self._last_words()
         if (status == -9 and _oom_kills() > self._oom_kills) or re.search("bad_alloc|allocate failed", said):
-            return WorkerFault("oom", "Out of memory on the host")
+            return Fault("oom", "Out of memory on the host")
         how = "crashed" if status is None else f"exited with status {status}"
         if status is not None and status < 0:
             how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
         said = f", after printing {said!r}" if said else ""
-        return WorkerFault("failed", f"The worker {how}{said}. --debug shows its output")
+        return Fault("failed", f"The worker {how}{said}. --debug shows its output")
 
     def _last_words(self) -> str:
         if self._log is None:
@@ -212,9 +208,9 @@ class Launcher:
         self._environment = {**cache, **os.environ, **(environment or {})}
         self._server: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
-        # What `measurement.inspect` has already found out through this launcher.
-        self.inspected: dict[object, dict[str, Any]] = {}
-        # Under torchrun, the `teams.Relay` to the other ranks.
+        # What has already been counted through this launcher.
+        self.inspected: dict[Inspect, Counts] = {}
+        # Under torchrun, the `ranks.Relay` to the other ranks.
         self.relay: Any = None
         self._siblings: dict[str, Launcher] = {}
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
+from trainspeed import protocol
 from trainspeed.jobs.launch.workers import Launcher
 from trainspeed.jobs.observer import SILENT, Observer
-from trainspeed.spec.config import SWITCHES, Config
-from trainspeed.spec.registry import ModelRef
+from trainspeed.protocol import Trajectory
+from trainspeed.spec.plan import Plan
+from trainspeed.spec.precisions import FP32
+from trainspeed.stats import distance
 
 # Relative distances that always pass. Rounding alone moves some models further than this, so a distance
 # also passes up to ROUNDING_FACTOR times that between the eager model at this precision and in fp32.
@@ -27,46 +27,38 @@ class Agreement:
 
     @property
     def problem(self) -> str | None:
-        for name, distance in self.distances.items():
-            if not distance <= self.tolerances[name]:
-                return f"{name} differ from the eager model's by {distance:.1%}, over {self.tolerances[name]:.1%}"
+        for name, gap in self.distances.items():
+            if not gap <= self.tolerances[name]:
+                return f"{name} differ from the eager model's by {gap:.1%}, over {self.tolerances[name]:.1%}"
         return None
 
 
-def distance(values: Sequence[float], reference: Sequence[float]) -> float:
-    """‖values - reference‖ / ‖reference‖"""
-    if len(values) != len(reference):
-        return math.inf
-    return math.dist(values, reference) / (math.hypot(*reference) or 1e-30)
-
-
-def agreement(candidate: dict[str, Any], eager: dict[str, Any], exact: dict[str, Any]) -> Agreement:
-    distances = {name: distance(candidate[name], eager[name]) for name in eager}
-    tolerances = {name: max(TOLERANCE[name], ROUNDING_FACTOR * distance(eager[name], exact[name])) for name in eager}
-    result = "losses" if "losses" in eager else "outputs"
-    name = f"{result} (against fp32)"
-    return Agreement(
-        distances | {name: distance(candidate[result], exact[result])}, tolerances | {name: PRECISION_TOLERANCE}
-    )
+def agreement(candidate: Trajectory, eager: Trajectory, exact: Trajectory) -> Agreement:
+    distances, tolerances = {}, {}
+    names = ("losses", "weights", "statistics") if eager.losses else ("outputs",)
+    for name in names:
+        distances[name] = distance(getattr(candidate, name), getattr(eager, name))
+        tolerances[name] = max(TOLERANCE[name], ROUNDING_FACTOR * distance(getattr(eager, name), getattr(exact, name)))
+    against_exact = f"{names[0]} (against fp32)"
+    distances[against_exact] = distance(getattr(candidate, names[0]), getattr(exact, names[0]))
+    tolerances[against_exact] = PRECISION_TOLERANCE
+    return Agreement(distances, tolerances)
 
 
 class Referee:
-    """Compares decided configs with the eager model, whose traces it keeps."""
+    """Compares plans with the eager model, whose traces it keeps."""
 
-    def __init__(self, model: ModelRef, launcher: Launcher, observer: Observer = SILENT) -> None:
-        self.model, self.launcher, self.observer = model, launcher, observer
-        self._traces: dict[tuple[Config, int], dict[str, Any]] = {}
+    def __init__(self, launcher: Launcher, timeout: float, observer: Observer = SILENT) -> None:
+        self.launcher, self.timeout, self.observer = launcher, timeout, observer
+        self._traces: dict[protocol.Trace, Trajectory] = {}
 
-    def trace(self, config: Config, seed: int = 0) -> dict[str, Any]:
-        if (config, seed) not in self._traces:
-            with self.launcher.start(config.timeout) as worker:
-                worker.call("open", device=config.device, threads=config.threads)
-                self._traces[config, seed] = worker.call(
-                    "trace", self.observer.progress, model=asdict(self.model), config=asdict(config), seed=seed
-                )
-        return self._traces[config, seed]
+    def trace(self, plan: Plan, seed: int = 0) -> Trajectory:
+        if (request := protocol.Trace(plan, seed)) not in self._traces:
+            with self.launcher.start(self.timeout) as worker:
+                worker.call(protocol.Open(plan.layout.device, plan.layout.threads))
+                self._traces[request] = worker.call(request, self.observer.progress)
+        return self._traces[request]
 
-    def compare(self, config: Config) -> Agreement:
-        off: dict[str, Any] = dict.fromkeys(SWITCHES, False)
-        eager = replace(config, **off)
-        return agreement(self.trace(config), self.trace(eager), self.trace(replace(eager, precision="fp32"), seed=1))
+    def compare(self, plan: Plan) -> Agreement:
+        eager, exact = plan.with_recipe(plan.recipe.precision), plan.with_recipe(FP32.name)
+        return agreement(self.trace(plan), self.trace(eager), self.trace(exact, seed=1))

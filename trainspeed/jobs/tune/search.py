@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainspeed.compare.pooling import interval
 from trainspeed.errors import InputError
-from trainspeed.jobs import planning
 from trainspeed.jobs.launch.workers import Launcher, WorkerFault
-from trainspeed.jobs.model_case import Case, measure
+from trainspeed.jobs.model_case import ModelCase, measure
 from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.jobs.tune.equivalence import Referee
 from trainspeed.record import Run
 from trainspeed.spec.config import WHOLE_LIMITS, Config
+from trainspeed.spec.plan import Plan
+from trainspeed.spec.precisions import TF32
+from trainspeed.spec.switches import SWITCHES
 
 SMALLEST_GAIN = 1.02
 TRIAL_S, CONFIRM_S = 2.0, 5.0
@@ -48,6 +50,7 @@ class _Deadline(Observer):
 class Trial:
     change: Change
     config: Config
+    plan: Plan | None = None
     run: Run | None = None
     # Why it was not kept, if it was not.
     rejected: str | None = None
@@ -75,10 +78,12 @@ def _is_faster(run: Run, other: Run | None) -> bool:
 
 
 def describe(change: Change) -> str:
-    return " + ".join(
-        name.replace("_", "-") if v is True else f"batch {v}" if name == "batch_size" else v
-        for name, v in change.items()
-    )
+    def one(name: str, value: object) -> str:
+        if name == "batch_size":
+            return f"batch {value}"
+        return name.replace("_", "-") if name in SWITCHES else str(value)
+
+    return " + ".join(one(name, value) for name, value in change.items())
 
 
 class Tuner:
@@ -95,18 +100,16 @@ class Tuner:
             self.observer.notice(f"Batch {stock.batch_size} does not fit; starting from {stock.batch_size // 2}.")
             stock = replace(stock, batch_size=stock.batch_size // 2)
             run = measure(stock, self.launcher, self.observer)
-        self.result = Tuning([Trial({}, stock, run)])
+        self.result = Tuning([Trial({}, stock, run=run)])
         if run.status != "ok":
             return self.result
-        self.case = Case(stock, self.launcher)
-        self.case.plan()
-        self.result.ladder[0].config = self.case.config
+        case = ModelCase(stock, self.launcher)
+        self.best.plan, self.planner = case.decide(), case.planner
         # The confirmation will take about as long as the stock run, less the framework's import.
         self._run_cost_s = stock.max_time + sum(s[1] for s in run.details["warmup"]) + 1
         self._clock = _Deadline(self.observer, started + budget_s - self._run_cost_s)
-        self._referee = Referee(self.case.model, self.launcher, self._clock)
-        for change in self._changes():
-            self._try(change)
+        self._referee = Referee(self.launcher, stock.timeout, self._clock)
+        self._search(is_host_bound=run.limited_by == "host")
         self.observer.phase("Confirming the winner")
         if len(self.result.ladder) > 1:
             winner = replace(self.best.config, max_time=stock.max_time)
@@ -117,46 +120,56 @@ class Tuner:
     def best(self) -> Trial:
         return self.result.ladder[-1]
 
-    def _is_open(self, part: str) -> bool:
-        facts = self.case.counts | self.case.machine
-        if part == "fused_optimizer" and not (self.asked.optimizer or facts["default_optimizer"]):
-            return False
-        return getattr(self.asked, part) is None and not planning.obstacle(part, self.asked, facts)
+    def _open_switches(self) -> list[str]:
+        """Those that the user left to the search, and that suit the model and the device."""
+        assert self.planner.counts
+        names = [name for name, switch in SWITCHES.items() if switch.in_tune and getattr(self.asked, name) is None]
+        if self.planner.counts.has_own_optimizer and not self.asked.optimizer:
+            names = [name for name in names if name != "fused_optimizer"]
+        return [name for name in names if not self.planner.obstacle(SWITCHES[name], self.asked)]
 
-    def _changes(self) -> Iterator[Change]:
-        """Cheap and promising first. It reads the ladder as it goes, so each change builds on the best so far."""
-        machine, stock = self.case.machine, self.best.run
-        assert stock
-        parts = ["channels_last", "cudnn_benchmark", "fused_optimizer", "cuda_graph"]
-        cheap: list[Change] = [{part: True} for part in parts if self._is_open(part)]
-        if self._is_open("precision") and machine["half"]:
-            cheap.insert(0, {"precision": machine["half"]})
-        if stock.limited_by == "host":  # No other gain can show until the host is out of the way.
+    def _search(self, is_host_bound: bool) -> None:
+        """Cheap and promising first. Each change builds on the best so far."""
+        device, switches = self.planner.machine.device, self._open_switches()
+        with_compile = [name for name in switches if SWITCHES[name].pays_only_compiled]
+        cheap: list[Change] = [{name: True} for name in switches if name not in ("compile", *with_compile)]
+        if self.asked.precision is None and device.half:
+            cheap.insert(0, {"precision": device.half})
+        if is_host_bound:  # No other gain can show until the host is out of the way.
             cheap.sort(key=lambda change: "cuda_graph" not in change)
         for change in cheap:
-            yield change
-            if "precision" in change and machine["tf32"] and self.best.config.precision == "stock":
-                yield {"precision": "tf32"}
+            if not self._try(change) and "precision" in change and device.has_tf32:
+                self._try({"precision": TF32.name})
         # Before compiling, which each new batch size would have to repeat.
         while not self.holds_batch and (batch := 2 * self.best.config.batch_size) <= WHOLE_LIMITS["batch_size"][1]:
-            yield {"batch_size": batch}
-            if self.best.config.batch_size != batch:
+            if not self._try({"batch_size": batch}):
                 break
-        if self._is_open("compile"):
-            if rewrite := self._is_open("rewrite") and machine["device_type"] == "cuda":
-                yield {"compile": True, "rewrite": True}
-            if not rewrite or not self.best.config.compile:
-                yield {"compile": True}
-        # What did not pay at first may pay beside the later changes.
-        for trial in list(self.result.rejected):
-            is_stale = replace(self.best.config, **trial.change) not in (trial.config, self.best.config)
-            if trial.change in cheap and trial.run and trial.run.status == "ok" and is_stale:
-                yield trial.change
-                again = self.result.rejected[-1]
-                is_untimed = again is not trial and again.change == trial.change and not again.run
-                self.result.rejected.remove(again if is_untimed else trial)
+        if "compile" in switches:
+            together = dict.fromkeys(["compile", *with_compile], True)
+            if not (with_compile and device.type == "cuda" and self._try(together)):
+                self._try({"compile": True})
+        for trial in [trial for trial in self.result.rejected if trial.change in cheap]:
+            self._try_again(trial)
 
-    def _try(self, change: Change) -> None:
+    def _try(self, change: Change) -> bool:
+        """Whether the change was kept."""
+        trial = self._trial(change)
+        (self.result.rejected if trial.rejected else self.result.ladder).append(trial)
+        return not trial.rejected
+
+    def _try_again(self, earlier: Trial) -> None:
+        """What did not pay at first may pay beside the later changes."""
+        if not earlier.run or earlier.run.status != "ok":
+            return
+        with contextlib.suppress(InputError):
+            if self.planner.decide(replace(self.best.config, **earlier.change)) in (earlier.plan, self.best.plan):
+                return
+        trial = self._trial(earlier.change)
+        if trial.run:  # Otherwise the time ran out, and the earlier verdict says more.
+            self.result.rejected.remove(earlier)
+            (self.result.rejected if trial.rejected else self.result.ladder).append(trial)
+
+    def _trial(self, change: Change) -> Trial:
         trial = Trial(change, replace(self.best.config, **change))
         self._clock.title = f"Trying {describe(change)}"
         try:
@@ -165,32 +178,30 @@ class Tuner:
             trial.rejected = "the budget ran out"
         except (InputError, WorkerFault) as error:
             trial.rejected = str(error).rstrip(".")
-        (self.result.rejected if trial.rejected else self.result.ladder).append(trial)
+        return trial
 
     def _judge(self, trial: Trial) -> str | None:
         cost = self._run_cost_s / 2 + (COMPILE_GUESS_S if "compile" in trial.change else 0)
         if time.monotonic() + cost > self._clock.deadline:
             return "not tried: too little of the budget was left"
-        if trial.config.cuda_graph and trial.config.precision == "fp16" and self._is_open("fused_optimizer"):
-            trial.config = replace(trial.config, fused_optimizer=True)
-        run = trial.run = measure(
-            replace(trial.config, max_time=min(TRIAL_S, trial.config.max_time)), self.launcher, self._clock
-        )
+        trial.plan = self.planner.decide(trial.config)
+        brief = replace(trial.config, max_time=min(TRIAL_S, trial.config.max_time))
+        run = trial.run = measure(brief, self.launcher, self._clock)
         if run.error or "spilled" in run.flags:
             return (run.error or "it spills to the host").rstrip(".")
         if not _is_faster(run, self.best.run):
             assert run.throughput and self.best.run and self.best.run.throughput
             return f"no clear gain ({run.throughput / self.best.run.throughput:.2f} x)"
-        return None if "batch_size" in trial.change else self._disagreement(trial.config)
+        return None if "batch_size" in trial.change else self._disagreement(trial.plan)
 
-    def _disagreement(self, config: Config) -> str | None:
+    def _disagreement(self, plan: Plan) -> str | None:
         self._clock.phase("Comparing with the eager model")
         while True:
             try:
-                problem = self._referee.compare(config).problem
+                problem = self._referee.compare(plan).problem
             except WorkerFault as fault:
-                if fault.status != "oom" or config.batch_size < 4:
+                if fault.status != "oom" or plan.workload.batch_size < 4:
                     raise
-                config = replace(config, batch_size=config.batch_size // 2)  # The fp32 model needs more memory.
+                plan = plan.with_batch(plan.workload.batch_size // 2)  # The fp32 model needs more memory.
             else:
                 return problem and f"it does not train like the eager model: {problem}"

@@ -24,7 +24,7 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
     has_memory = any(pool.middle("peak_memory_bytes") for series in chosen for pool in series)
     figure = Figure(figsize=(canvas.WIDTH_IN, 4.4 + 0.2 * len(chosen)), layout="constrained")
     panels = figure.subplots(1, 1 + has_memory, squeeze=False)[0]
-    cells = [[title]]
+    cells, rate = [[title]], units.rate(series[0].row for series in chosen)
     for series, name, (marker, line) in zip(chosen, names, canvas.LINES, strict=False):
         series.sort(key=lambda pool: pool.key.batch_size or 0)
         look = {"color": styles[series[0].key.device][0], "marker": marker, "linestyle": line}
@@ -37,7 +37,7 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
         cells.append([name])
         for batch, speed, size in zip(batches, speeds, memories, strict=True):
             cells.append([f"batch {batch}", units.number(speed), units.memory(size) if size else ""])
-    for axes, label in zip(panels, ["Throughput (samples/s)", "Peak memory (GiB)"], strict=False):
+    for axes, label in zip(panels, [f"Throughput ({rate})", "Peak memory (GiB)"], strict=False):
         sizes = (pool.key.batch_size or 1 for series in chosen for pool in series)
         canvas.doubling_axis(axes, sizes, "Batch size (samples per device)")
         if axes.dataLim.y1 > 20 * axes.dataLim.y0:  # A fast card would flatten the others.
@@ -53,4 +53,4 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
     notes = [] if has_memory else ["These runs have no memory figures."]
     if len(chosen) < len(every):
         notes.append(f"Left out {len(every) - len(chosen)} more series. Choose with -m, -s or --device.")
-    return canvas.Chart(figure, ["Result", "Samples/s", "Peak memory"], cells, (1, 2), notes)
+    return canvas.Chart(figure, ["Result", rate.capitalize(), "Peak memory"], cells, (1, 2), notes)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from trainspeed.compare.neighbours import nearest
 from trainspeed.compare.pooling import Pool, grouped
 from trainspeed.errors import InputError
-from trainspeed.names import device_key
+from trainspeed.names import device_key, printable
 from trainspeed.record import Key
 from trainspeed.report import labels, units
 from trainspeed.report.charts import bars
@@ -60,7 +60,10 @@ def _bar(pool: Pool, label: str, base: Pool | None) -> Bar:
         text += f" (against batch {base.key.batch_size})"
     if base and base.key.framework != pool.key.framework:
         text += f" (against {labels.software(base.row)})"
-    text += f"  ({len(pool.rows)} runs)" * (len(pool.rows) > 1) + "  yours" * bool(pool.latest_local)
+    if len(pool.rows) > 1:
+        text += f"  ({len(pool.rows)} runs)"
+    if pool.latest_local:
+        text += "  yours"
     return Bar(label, pool.row["device"], pool.throughput / unit, pool.spread[0] / unit, pool.spread[1] / unit, text)
 
 
@@ -95,12 +98,14 @@ def chart(pools: Sequence[Pool], filtered: bool, baseline: str | None = None) ->
     if hidden := [pool for case in cases for pool in case if id(pool) not in shown]:
         models = selection.listing({pool.row["model"] for pool in hidden})
         notes.append(f"Left out {units.count(len(hidden), 'result')}, of {models}. Choose with -m, -s or --device.")
-    axis = "Throughput (samples/s)"
+    rate = units.rate(pool.row for members in chosen for pool in members)
+    axis = f"Throughput ({rate})"
     if base_key:
         name = next(labels.device(pool.row) for pool in pools if pool.key.device == base_key)
-        axis = units.printable(f"Throughput relative to {name} (ratio)")
+        axis = printable(f"Throughput relative to {name} (ratio)")
     footnote = "Longer is faster. A line spans the pooled runs, or a single run's 95% interval."
-    footnote += f" {len(shown)} of {len(pools)} results shown." * (len(shown) < len(pools))
+    if len(shown) < len(pools):
+        footnote += f" {len(shown)} of {len(pools)} results shown."
     figure = bars.draw(panels, axis, footnote, reference=1.0 if base_key else None)
-    header = ["Result", "Samples/s", "Range", "Runs", *(["Ratio"] if base_key else [])]
+    header = ["Result", rate.capitalize(), "Range", "Runs", *(["Ratio"] if base_key else [])]
     return Chart(figure, header, cells, range(1, 5), notes)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from trainspeed.compare.pooling import Pool, grouped, interval
 from trainspeed.errors import InputError
+from trainspeed.names import printable
 from trainspeed.record import Row
 from trainspeed.report import labels, units
 from trainspeed.report.charts import canvas
@@ -46,11 +47,11 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
     axes.axhline(start, color=canvas.INK, linestyle="--", linewidth=0.9, label=f"first {units.count(few, 'run')}")
     ticks = places[:: -math.ceil(len(rows) / MOST_TICKS)][::-1]
     names = [f"{rows[t]['created_at'][:10]} {canvas.shorten(rows[t]['label'] or '', 20)}".strip() for t in ticks]
-    axes.set_xticks(ticks, map(units.printable, names), rotation=40, ha="right", rotation_mode="anchor")
+    axes.set_xticks(ticks, map(printable, names), rotation=40, ha="right", rotation_mode="anchor")
     low, high = axes.get_ylim()
     axes.set_ylim(max(0, min(low, 0.97 * start)), max(high, 1.03 * start))
     title = labels.describe(rows[-1], [name for name in labels.FACETS if name != "software"])
-    axes.set(xlabel="Runs in order (date, label)", ylabel="Throughput (samples/s)", title=canvas.wrap(title))
+    axes.set(xlabel="Runs in order (date, label)", ylabel=f"Throughput ({units.rate(rows)})", title=canvas.wrap(title))
     canvas.plain_ticks(axes.yaxis)
     axes.grid(axis="y")
     change = axes.twinx()
@@ -72,4 +73,4 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
         notes.append(
             f"Left out {units.count(cases - 1, 'case')} with no more runs. Choose with -m, -b, -s or --device."
         )
-    return canvas.Chart(figure, ["Date (UTC)", "Label", "Samples/s", "Change"], cells, (2, 3), notes)
+    return canvas.Chart(figure, ["Date (UTC)", "Label", units.rate(rows).capitalize(), "Change"], cells, (2, 3), notes)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from trainspeed.errors import InputError
+from trainspeed.names import printable
 from trainspeed.record import Row, comparison_key
 from trainspeed.report import labels, units
 from trainspeed.report.charts import bars
@@ -38,8 +39,10 @@ def chart(rows: Sequence[Row]) -> Chart:
             title = f"{second or 'plain'} against {first or 'plain'}" if first or second else "A case against itself"
             # Ratios without an interval of their own are pooled, so that their range shows the noise.
             case = candidate["pair_id"] if candidate["ratio_high"] else comparison_key(candidate)
-            group = f"{title}{' in loading' * (candidate['mode'] == 'loader')}, device {labels.device(candidate)}"
-            panels.setdefault(units.printable(group), {}).setdefault(case, []).append((baseline, candidate))
+            if candidate["mode"] == "loader":
+                title += " in loading"
+            group = f"{title}, device {labels.device(candidate)}"
+            panels.setdefault(printable(group), {}).setdefault(case, []).append((baseline, candidate))
     if not panels:
         raise InputError("The selected runs hold no pair. Make one with `ab`, or `import` a Speed stats comment.")
     drawn, cells, room = [], [], MOST_BARS
@@ -54,7 +57,9 @@ def chart(rows: Sequence[Row]) -> Chart:
             panel = [_bar(name or shared, pairs) for name, pairs in zip(names, chosen, strict=True)]
             drawn.append(bars.Panel(f"{title}: {shared}" if shared and any(names) else title, panel))
             cells += [[drawn[-1].title]]
-            cells += [[b.label, f"{b.value:.2f}", f"{b.low:.2f} to {b.high:.2f}" * (b.high > b.low)] for b in panel]
+            cells += [
+                [b.label, f"{b.value:.2f}", f"{b.low:.2f} to {b.high:.2f}" if b.high > b.low else ""] for b in panel
+            ]
     left_out = sum(map(len, panels.values())) - (MOST_BARS - room)
     footnote = (
         "Above 1, the first named is faster. A line spans a comparison's interval, or the range of several pairs."

@@ -58,4 +58,4 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
         notes.append(f"Left out {units.count(len(every) - len(whole), 'case')} with no matching one-device run.")
     if len(shown) < len(whole):
         notes.append(f"Left out {units.count(len(whole) - len(shown), 'ladder')}. Choose with -m, -b or --device.")
-    return canvas.Chart(figure, tables.LADDER_HEADER, tables.ladder_cells(shown), range(6), notes)
+    return canvas.Chart(figure, tables.ladder_header(shown), tables.ladder_cells(shown), range(6), notes)

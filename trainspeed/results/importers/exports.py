@@ -21,20 +21,8 @@ MAX_DATABASE_BYTES = 2 * 2**30
 # What a pooled or compared row has beyond a run's columns.
 DERIVED = (
     *("runs", "run_ids", "throughput_min", "throughput_max", "speedup", "efficiency"),
-    *(
-        "rung",
-        "gain",
-        "payback_steps",
-        "command",
-        "code",
-        "limit",
-        "workers_needed",
-        "min_ratio",
-        "max_ms",
-        "pairs",
-        "baseline_id",
-        "baseline_step_time_s",
-    ),
+    *("rung", "gain", "payback_steps", "command", "code", "limit", "workers_needed"),
+    *("min_ratio", "max_ms", "pairs", "baseline_id", "baseline_step_time_s"),
 )
 PLACEHOLDER_ID = "r" + "0" * 15
 

@@ -71,7 +71,8 @@ class Record:
             raise self.error(f"{column} must be a number, not {text[:40]!r}")
         value = float(digits.replace("," if mark == "." else ".", "").replace(mark, "."))
         if abs(value) > 1e18 or (whole and value != int(value)):
-            raise self.error(f"{column} must be a {'whole ' * whole}number below 1e18, not {text[:40]!r}")
+            kind = "whole number" if whole else "number"
+            raise self.error(f"{column} must be a {kind} below 1e18, not {text[:40]!r}")
         return value
 
     def positive(self, column: str, *, whole: bool = False) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainspeed.record import Run
 from trainspeed.results.importers.source import Source
-from trainspeed.spec.config import SWITCHES
+from trainspeed.spec.switches import FIRST_SWITCHES
 
 # Its PARAMs/MB and FLOPs columns are counts divided by this.
 UNIT = 2**20
@@ -19,7 +19,7 @@ def run(source: Source, line: int, device: str | None, cards: int = 1, **figures
         cards, device = int(several[1]), several[2]
     steps = figures.setdefault("steps", DEFAULT_STEPS)
     figures.setdefault("method", f"mean-of-{steps}-steps")
-    figures |= dict.fromkeys(SWITCHES, False)
+    figures |= dict.fromkeys(FIRST_SWITCHES, False)
     return Run(
         device=source.device(line, device),
         num_classes=10,

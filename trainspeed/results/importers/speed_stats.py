@@ -13,8 +13,9 @@ from trainspeed import summary
 from trainspeed.record import COLUMNS, Run
 from trainspeed.results.importers.source import MAX_ROWS, Source
 from trainspeed.results.importers.tables import framework_name
-from trainspeed.spec.config import PRECISIONS, SWITCHES
+from trainspeed.spec.precisions import COMPRESSIONS, PRECISIONS
 from trainspeed.spec.registry import canonical_model
+from trainspeed.spec.switches import FIRST_SWITCHES, SWITCHES
 
 _NUMBER = r"\d{1,12}(?:\.\d{1,12})?"
 _TIMING = re.compile(
@@ -31,7 +32,7 @@ NAMED = {
     "clip": r"\d{1,7}(?:\.\d{1,20})?(?:e-\d\d)?",
     "accumulation": r"[1-9]\d{0,6}",
     "strategy": "ddp|fsdp",
-    "compression": "fp16|bf16",
+    "compression": "|".join(COMPRESSIONS),
     "threads": r"[1-9]\d{0,3}",
     "model_hash": "[0-9a-f]{16}",
     "variant": r"(?:[\w=.~-]|%[2-9A-F][0-9A-F])+",
@@ -53,9 +54,8 @@ def _settings(source: Source, line: int, text: str) -> dict[str, Any]:
         elif number := re.fullmatch(r"(batch_size|input_size)=([1-9]\d{0,6})|classes=(\d{1,7})", setting):
             found[number[1] or "num_classes"] = int(number[2] or number[3]) or None
         elif word := re.fullmatch(rf"(precision)=({'|'.join(PRECISIONS)})|(mode)=(infer)", setting):
-            found = (
-                dict.fromkeys(SWITCHES, False) | found | {word[1] or word[3]: word[2] or word[4], "warmup_steps": None}
-            )
+            found = dict.fromkeys(FIRST_SWITCHES, False) | found
+            found |= {word[1] or word[3]: word[2] or word[4], "warmup_steps": None}
         elif setting in (*SWITCHES, "sync_bn"):
             found[setting] = True
         elif (name := setting.partition("=")[0]) in NAMED and (

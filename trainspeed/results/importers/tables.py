@@ -13,7 +13,7 @@ from trainspeed.record import Run
 from trainspeed.results.importers import exports, older_script
 from trainspeed.results.importers.grid import Layout, Record, find_tables, fold
 from trainspeed.results.importers.source import NotResults, Source
-from trainspeed.spec.config import PRECISIONS
+from trainspeed.spec.precisions import PRECISIONS
 from trainspeed.spec.registry import canonical_model, registered
 
 
@@ -51,7 +51,7 @@ def _eight_columns(record: Record) -> Iterator[Run]:
 def _scaling(record: Record) -> Iterator[Run]:
     nodes, per_node = record.count("num_nodes"), record.count("gpu_num_per_node")
     precision = (record.text("precision") or "").casefold() or None
-    if precision not in (None, *PRECISIONS):
+    if precision and precision not in PRECISIONS:
         raise record.error(f"precision must be one of {', '.join(PRECISIONS)}, not {precision[:40]!r}")
     speedup = record.real("speedup")
     run = Run(
@@ -79,7 +79,7 @@ def _timm_settings(source: Source) -> dict[str, Any]:
     """What a name such as benchmark-infer-amp-nchw-pt240-cu124-rtx4090-dynamo.csv says."""
     stem = re.sub(r"( \(\d+\)| - copy| copy)$", "", source.path.stem.casefold())
     words = re.split(r"[-_]", stem)
-    precision = next((p for p in ("bf16", "fp16", "fp32", "tf32") if p in words), "fp16" if "amp" in words else None)
+    precision = next((p for p in PRECISIONS if p in words), "fp16" if "amp" in words else None)
     version = re.search(r"-pt(?:1(\d\d)|2(\d{1,2})(\d))(?!\d)", stem)
     card = re.search(r"-(?:cu|rocm)\d+-(.+?)(?:-dynamo|-compile)?$", stem)
     device = card[1] if card else next((word for word in words if reference.peaks(word)), None)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import importlib
 import os
+from dataclasses import replace
 from typing import Any
 
+from trainspeed import protocol
 from trainspeed.errors import InputError
-from trainspeed.spec.config import Config
+from trainspeed.machine import Machine, Software
 from trainspeed.spec.frameworks import FRAMEWORKS
-from trainspeed.spec.registry import ModelRef
-from trainspeed.worker import cuda_driver, faults, host, numpy_backend
-from trainspeed.worker.torch import backend
+from trainspeed.spec.plan import Plan
+from trainspeed.worker import cards, cuda_driver, faults, host, numpy_backend
+from trainspeed.worker.torch import backend as torch_backend
 
 
 def preload() -> None:
     """JAX itself is imported after the fork: it reads its settings on import, and then starts threads."""
-    backend.preload()
+    torch_backend.preload()
 
 
 def _load_jax(card: int | None, threads: int) -> Any:
@@ -38,27 +40,22 @@ def _load_jax(card: int | None, threads: int) -> Any:
     return jax
 
 
-class Backend(numpy_backend.Backend):
-    def open(self, device: str, threads: int | None = None) -> dict[str, Any]:
-        threads = threads or numpy_backend.default_threads()
-        self.card, reason = cuda_driver.choose(device)
+class Backend(numpy_backend.NumpyBackend):
+    def open(self, request: protocol.Open) -> Machine:
+        threads = request.threads or numpy_backend.default_threads()
+        self.card, reason = cuda_driver.choose(request.device)
         jax = _load_jax(self.card, threads)
         if self.card is not None and jax.default_backend() != "gpu":
-            self.card, reason = cuda_driver.fall_back(
-                device, "this JAX has no CUDA support (pip install 'jax[cuda13]')"
-            )
+            self.card, reason = cards.fall_back(request.device, "this JAX has no CUDA (pip install 'jax[cuda13]')")
         jax.config.update("jax_default_device", jax.devices()[self.card or 0])
-        versions = {f"{name}_version": host.version_of(name) for name in ("torch", "torchvision")}
-        return self.machine(threads, reason) | versions | {"framework_version": jax.__version__}
+        software = Software(jax.__version__, host.version_of("torch"), host.version_of("torchvision"))
+        return self.machine(software, threads, reason)
 
-    def inspect(self, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-        return backend.Backend().inspect(model, config | {"device": "cpu"})
+    def inspect(self, request: protocol.Inspect) -> protocol.Counts:
+        counts = torch_backend.Backend().inspect(replace(request, device="cpu"))
+        return replace(counts, setup=protocol.Setup(counts.setup.optimizer))  # PyTorch's settings do not reach XLA.
 
-    def prepare(self, model: dict[str, Any], config: dict[str, Any], start_file: str | None = None) -> dict[str, Any]:
-        tf32 = {"tf32_convolution": config["precision"] != "fp32", "tf32_matmul": config["precision"] == "tf32"}
-        return super().prepare(model, config, start_file) | {"settings": {} if self.card is None else tf32}
-
-    def build(self, model: ModelRef, config: Config, start_file: str | None) -> numpy_backend.Step:
+    def build(self, plan: Plan, start_file: str | None) -> numpy_backend.Step:
         from trainspeed.worker.jax.step import Step
 
-        return Step(model, config, start_file)
+        return Step(plan, start_file)

@@ -16,20 +16,23 @@ import torchax
 from torch import Tensor
 from torch.nn import functional
 
-# XLA's names for the arithmetic of (convolutions, matrix products). Its own default would use TF32 for both.
-ARITHMETIC = {
-    "stock": ("tensorfloat32", "highest"),
-    "fp32": ("highest", "highest"),
-    "tf32": ("tensorfloat32", "tensorfloat32"),
-    "bf16": ("default", "default"),
-}
+from trainspeed.spec.precisions import Precision
+
+
+def _arithmetic(precision: Precision) -> tuple[str, str]:
+    """XLA's names for that of convolutions and of matrix products. Its own default would use TF32 for both."""
+    if precision.autocast:
+        return "default", "default"
+    if precision.tf32 is None:  # as PyTorch's defaults
+        return "tensorfloat32", "highest"
+    return ("tensorfloat32", "tensorfloat32") if precision.tf32 else ("highest", "highest")
 
 
 class Layers:
-    def __init__(self, precision: str) -> None:
+    def __init__(self, precision: Precision) -> None:
         self.env = torchax.default_env()
-        self._convolutions, self._products = ARITHMETIC[precision]
-        self._half = torch.bfloat16 if precision == "bf16" else None
+        self._convolutions, self._products = _arithmetic(precision)
+        self._half = getattr(torch, precision.autocast) if precision.autocast else None
         replacements = {
             functional.conv2d: self._conv2d,
             functional.linear: self._linear,

@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from trainspeed.spec.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS, Config
+from trainspeed.spec.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS
+from trainspeed.spec.plan import Workload
 
 Tree = dict[str, jax.Array]
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 
 
-def initial_state(weights: Tree, config: Config) -> dict[str, Any]:
-    names = ("momentum",) if (config.optimizer or "sgd") == "sgd" else ("momentum", "square")
+def initial_state(weights: Tree, workload: Workload) -> dict[str, Any]:
+    names = ("momentum",) if (workload.optimizer or "sgd") == "sgd" else ("momentum", "square")
     return {"count": jnp.zeros((), jnp.float32)} | {name: jax.tree.map(jnp.zeros_like, weights) for name in names}
 
 
@@ -23,11 +24,11 @@ def _clipped(gradients: Tree, limit: float) -> Tree:
     return jax.tree.map(lambda gradient: gradient * jnp.minimum(1, limit / (norm + 1e-6)), gradients)
 
 
-def update(weights: Tree, gradients: Tree, state: dict[str, Any], config: Config) -> tuple[Tree, dict[str, Any]]:
-    name, count, each = config.optimizer or "sgd", state["count"] + 1, jax.tree.map
-    lr = config.lr or DEFAULT_LR[name]
-    if config.clip:
-        gradients = _clipped(gradients, config.clip)
+def update(weights: Tree, gradients: Tree, state: dict[str, Any], workload: Workload) -> tuple[Tree, dict[str, Any]]:
+    name, count, each = workload.optimizer or "sgd", state["count"] + 1, jax.tree.map
+    lr = workload.lr or DEFAULT_LR[name]
+    if workload.clip:
+        gradients = _clipped(gradients, workload.clip)
     if name == "sgd":
         keep, decay = SGD_OPTIONS["momentum"], SGD_OPTIONS["weight_decay"]
         momentum = each(lambda m, g, w: keep * m + g + decay * w, state["momentum"], gradients, weights)

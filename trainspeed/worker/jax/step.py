@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from trainspeed.spec.config import Config
-from trainspeed.spec.registry import ModelRef
+from trainspeed.spec.plan import Plan
 from trainspeed.worker.jax import optimizers
 from trainspeed.worker.jax.layers import Layers
 from trainspeed.worker.jax.optimizers import Tree
-from trainspeed.worker.torch.model_file import Workload, tensors
+from trainspeed.worker.torch.model_file import ModelFile, tensors
 from trainspeed.worker.torch.step import share_start
 from trainspeed.worker.torch.trajectory import fill_empty_matrices, turn_off_dropout
 
@@ -29,14 +28,14 @@ def _to_device(tensor: torch.Tensor) -> jax.Array:
 
 
 class Step:
-    def __init__(self, ref: ModelRef, config: Config, start_file: str | None = None) -> None:
-        assert config.input_size
-        self.config, self.workload = config, Workload(ref)
-        self.model = self.workload.build(config.input_size, config.num_classes, CPU).train(config.mode != "infer")
-        batch = self.workload.batch(config.batch_size, config.input_size, config.num_classes, CPU)
+    def __init__(self, plan: Plan, start_file: str | None = None) -> None:
+        self.workload = workload = plan.workload
+        self.file = ModelFile(workload.model)
+        self.model = self.file.build(workload.input_size, workload.num_classes, CPU).train(workload.mode != "infer")
+        batch = self.file.batch(workload.batch_size, workload.input_size, workload.num_classes, CPU)
         if start_file:
             share_start(self.model, tensors(batch), start_file)
-        self.layers = Layers(config.precision or "stock")
+        self.layers = Layers(plan.recipe.arithmetic)
         # The batch is an argument of the program: of a constant, XLA could compute parts while it compiles.
         self.batch = [_to_device(tensor) for tensor in batch]
         self.state: State = {
@@ -44,9 +43,9 @@ class Step:
             "buffers": {name: _to_device(tensor) for name, tensor in self.model.named_buffers()},
             "key": jax.random.key(0),
         }
-        if config.mode == "train":
-            self.state["optimizer"] = optimizers.initial_state(self.state["weights"], config)
-        self.function: Callable[..., tuple[State, Any]] = self._train if config.mode == "train" else self._evaluate
+        if workload.trains:
+            self.state["optimizer"] = optimizers.initial_state(self.state["weights"], workload)
+        self.function: Callable[..., tuple[State, Any]] = self._train if workload.trains else self._evaluate
         self._program: Any = None
 
     def _model_weights(self) -> Tree:
@@ -58,8 +57,8 @@ class Step:
         own_weights, own_buffers, (images, labels) = env.j2t_iso((weights, buffers, batch))
         with self.layers.tracing(key), torch.no_grad():
             output = torch.func.functional_call(self.model, (own_weights, own_buffers), (images,))
-            if self.config.mode == "train":
-                result = self.workload.loss(tree_map_only(torch.Tensor, torch.Tensor.float, output), labels)
+            if self.workload.trains:
+                result = self.file.loss(tree_map_only(torch.Tensor, torch.Tensor.float, output), labels)
             else:
                 result = tensors(output)
             return env.t2j_iso((result, own_buffers))
@@ -68,7 +67,7 @@ class Step:
         key, next_key = jax.random.split(state["key"])
         differentiated = jax.value_and_grad(self._forward, has_aux=True)
         (loss, buffers), gradients = differentiated(state["weights"], state["buffers"], key, batch)
-        weights, optimizer = optimizers.update(state["weights"], gradients, state["optimizer"], self.config)
+        weights, optimizer = optimizers.update(state["weights"], gradients, state["optimizer"], self.workload)
         return {"weights": weights, "buffers": buffers, "key": next_key, "optimizer": optimizer}, loss
 
     def _evaluate(self, state: State, batch: list[jax.Array]) -> tuple[State, Any]:

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+
+from trainspeed import protocol
 
 
 class LoaderRequests:
     framework = "torch"
 
-    def open_loader(self, folder: str, generate: bool, **settings: Any) -> dict[str, Any]:
+    def open_loader(self, request: protocol.OpenLoader) -> protocol.Images:
         from trainspeed.worker.loader import loading, photos  # Other cases do without numpy and PIL.
 
-        images = photos.find(photos.generated(Path(folder)) if generate else Path(folder))
+        folder = Path(request.folder)
+        images = photos.find(photos.generated(folder) if request.generate else folder)
         digest, mean_bytes = photos.fingerprint(images)
-        self.loading = loading.Loading(images, framework=self.framework, **settings)
-        return {"model_hash": None if generate else digest, "images": {"count": len(images), "mean_bytes": mean_bytes}}
+        shape = (request.pipeline, request.size, request.batch_size, request.workers)
+        self.loading = loading.Loading(images, *shape, self.framework)
+        return protocol.Images(len(images), mean_bytes, None if request.generate else digest)
 
-    def load(self, steps: int) -> dict[str, Any]:
-        return {"seconds": self.loading.block(steps)}
+    def load(self, request: protocol.Load) -> float:
+        return self.loading.block(request.steps)
 
-    def close_loader(self) -> dict[str, Any]:
+    def close_loader(self, request: protocol.CloseLoader) -> None:
         self.loading.close()
-        return {}

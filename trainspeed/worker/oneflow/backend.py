@@ -13,11 +13,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from trainspeed import protocol
 from trainspeed.errors import InputError
-from trainspeed.spec.config import Config
+from trainspeed.machine import Machine, Software
+from trainspeed.protocol import Seat
 from trainspeed.spec.frameworks import FRAMEWORKS
-from trainspeed.spec.registry import ModelRef
-from trainspeed.worker import cuda_driver, faults, host, numpy_backend
+from trainspeed.spec.plan import Plan
+from trainspeed.worker import cards, cuda_driver, faults, host, numpy_backend
 from trainspeed.worker.loader.requests import LoaderRequests
 
 # The wheel needs these even on the CPU, and does not look in the packages that hold them.
@@ -31,12 +33,12 @@ def preload() -> None:
             ctypes.CDLL(str(path))
 
 
-def _load_oneflow(seat: dict[str, int] | None = None) -> Any:
+def _load_oneflow(seat: Seat | None = None) -> Any:
     # A cluster may have set these for another job, which a lone worker must not try to join.
     for name in MEETING:
         os.environ.pop(name, None)
     if seat:
-        values = ("127.0.0.1", seat["port"], seat["local_size"], seat["rank"], seat["local_rank"])
+        values = ("127.0.0.1", seat.port, seat.local_size, seat.rank, seat.local_rank)
         os.environ.update(zip(MEETING, map(str, values), strict=True))
     preload()
     try:
@@ -48,52 +50,53 @@ def _load_oneflow(seat: dict[str, int] | None = None) -> Any:
         raise InputError(f"{cause}: {FRAMEWORKS['oneflow'].install}") from error
 
 
-def _choose(device: str, seat: dict[str, int] | None) -> tuple[int | None, str | None]:
+def _choose(device: str, seat: Seat | None) -> tuple[int | None, str | None]:
     card, reason = cuda_driver.choose(device, seat)
-    if seat and card not in (None, seat["local_rank"]):
+    if seat and card not in (None, seat.local_rank):
         raise InputError("OneFlow's ranks take the GPUs in order; choose them with CUDA_VISIBLE_DEVICES.")
     if card is not None and (host.version_of("oneflow") or "").startswith("0.9.0"):
         facts = cuda_driver.describe(card)
-        if int(facts["device_arch"].removeprefix("sm_")) >= 90:  # Its newest code is Ampere's, which sm_8x can run.
-            return cuda_driver.fall_back(device, f"OneFlow 0.9.0 has no code for the {facts['device']}")
+        if int(str(facts.arch).removeprefix("sm_")) >= 90:  # Its newest code is Ampere's, which sm_8x can run.
+            return cards.fall_back(device, f"OneFlow 0.9.0 has no code for the {facts.name}")
     return card, reason
 
 
-class Backend(numpy_backend.Backend, LoaderRequests):
+class Backend(numpy_backend.NumpyBackend, LoaderRequests):
     framework = "oneflow"
 
-    def open(self, device: str, threads: int | None = None, seat: dict[str, int] | None = None) -> dict[str, Any]:
-        self.card, reason = _choose(device, seat)
-        self.is_rank = bool(seat)
-        ranks = seat["local_size"] if seat else 1
-        threads = min(threads or numpy_backend.default_threads(ranks), os.cpu_count() or 1)
-        self.flow = flow = _load_oneflow(seat)
+    def open(self, request: protocol.Open) -> Machine:
+        self.seat = request.seat
+        self.card, reason = _choose(request.device, self.seat)
+        threads = request.threads or numpy_backend.default_threads(self.seat.local_size if self.seat else 1)
+        threads = min(threads, os.cpu_count() or 1)  # OneFlow would take no more.
+        self.flow = flow = _load_oneflow(self.seat)
         flow.set_num_threads(threads)
         if self.card is not None and not flow.cuda.is_available():
-            self.card, reason = cuda_driver.fall_back(device, "this build of OneFlow has no CUDA support")
+            self.card, reason = cards.fall_back(request.device, "this build of OneFlow has no CUDA support")
         self.device = "cpu" if self.card is None else f"cuda:{self.card}"
-        return self.machine(threads, reason) | {"framework_version": flow.__version__}
+        return self.machine(Software(flow.__version__), threads, reason)
 
-    def join(self, **_: Any) -> dict[str, Any]:
-        return {"backend": "oneflow"}
+    def join(self, request: protocol.Join) -> str:
+        return "oneflow"  # The ranks met while OneFlow was imported.
 
-    def before_block(self) -> None:
-        if self.is_rank:
+    def time_block(self, request: protocol.TimeBlock) -> protocol.BlockTime:
+        if self.seat:
             self.flow.comm.barrier()
+        return super().time_block(request)
 
-    def links(self, steps: int) -> dict[str, Any]:
+    def time_links(self, request: protocol.TimeLinks) -> protocol.Links:
         """OneFlow's DDP cannot step without sharing its gradients."""
         from trainspeed.worker.oneflow.step import all_reduce_bandwidth
 
-        return {"bandwidth": all_reduce_bandwidth(self.step.weights(), self.device), "alone_s": None}
+        return protocol.Links(all_reduce_bandwidth(self.step.weights(), self.device), alone_s=None)
 
-    def inspect(self, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    def inspect(self, request: protocol.Inspect) -> protocol.Counts:
         _load_oneflow()
         from trainspeed.worker.oneflow.models import inspect
 
-        return inspect(ModelRef(**model), Config(**config))
+        return inspect(request)
 
-    def build(self, model: ModelRef, config: Config, start_file: str | None) -> numpy_backend.Step:
+    def build(self, plan: Plan, start_file: str | None) -> numpy_backend.Step:
         from trainspeed.worker.oneflow.step import Step
 
-        return Step(model, config, self.device, start_file)
+        return Step(plan, self.device, start_file)

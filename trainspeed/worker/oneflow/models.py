@@ -8,7 +8,7 @@ import flowvision
 import oneflow as flow
 from oneflow import nn
 
-from trainspeed.spec.config import Config
+from trainspeed.protocol import Counts, Inspect, Setup
 from trainspeed.spec.registry import ModelRef
 
 
@@ -23,9 +23,10 @@ def build(ref: ModelRef, num_classes: int) -> Any:
     return getattr(flowvision.models, name)(num_classes=num_classes)
 
 
-def inspect(ref: ModelRef, config: Config) -> dict[str, Any]:
+def inspect(request: Inspect) -> Counts:
     """Counted from the model that will run. All its multiply-adds are in convolutions and linear layers."""
-    model, size = build(ref, config.num_classes).eval(), config.input_size or ref.size
+    model, size = build(request.model, request.num_classes).eval(), request.input_size or request.model.size
+    assert size
     macs, per_channel = [], []
 
     def count(layer: Any, _: Any, output: Any) -> None:
@@ -39,10 +40,6 @@ def inspect(ref: ModelRef, config: Config) -> dict[str, Any]:
             layer.register_forward_hook(count)
     with flow.no_grad():
         model(flow.zeros(1, 3, size, size))
-    return {
-        "input_size": size,
-        "params": sum(parameter.numel() for parameter in model.parameters()),
-        "macs": sum(macs),
-        "min_batch": 2 if min(per_channel) == 1 and config.mode != "infer" else 1,
-        "default_optimizer": "sgd",
-    }
+    params = sum(parameter.numel() for parameter in model.parameters())
+    min_batch = 2 if min(per_channel) == 1 and request.mode != "infer" else 1
+    return Counts(size, params, sum(macs), min_batch, setup=Setup("sgd"))

@@ -10,24 +10,24 @@ import oneflow as flow
 from oneflow import nn
 
 from trainspeed.errors import InputError
-from trainspeed.spec.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS, Config
-from trainspeed.spec.registry import ModelRef
+from trainspeed.spec.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS
+from trainspeed.spec.plan import Plan, Workload
 from trainspeed.worker import start_arrays, timing
 from trainspeed.worker.oneflow import models
 
 
-def _optimizer(model: Any, config: Config) -> Any:
-    name = config.optimizer or "sgd"
+def _optimizer(model: Any, workload: Workload) -> Any:
+    name = workload.optimizer or "sgd"
     group: dict[str, Any] = {"params": list(model.parameters())}
-    if config.clip:
-        group |= {"clip_grad_max_norm": float(config.clip), "clip_grad_norm_type": 2.0}
+    if workload.clip:
+        group |= {"clip_grad_max_norm": float(workload.clip), "clip_grad_norm_type": 2.0}
     # OneFlow's AdamW has no decay unless it is asked for.
     kind, options = {
         "sgd": (flow.optim.SGD, SGD_OPTIONS),
         "adam": (flow.optim.Adam, {}),
         "adamw": (flow.optim.AdamW, {"weight_decay": ADAMW_DECAY}),
     }[name]
-    return kind([group], lr=float(config.lr or DEFAULT_LR[name]), **options)
+    return kind([group], lr=float(workload.lr or DEFAULT_LR[name]), **options)
 
 
 class _Graph(nn.Graph):
@@ -46,27 +46,26 @@ class _Graph(nn.Graph):
 
 
 class Step:
-    def __init__(self, ref: ModelRef, config: Config, device: str, start_file: str | None = None) -> None:
-        if config.precision == "fp32" and device != "cpu":
+    def __init__(self, plan: Plan, device: str, start_file: str | None = None) -> None:
+        if plan.recipe.arithmetic.tf32 is False and device != "cpu":
             raise InputError("--precision fp32 is not available with OneFlow on a GPU, where it uses TF32; use stock.")
-        self.config, rank = config, flow.env.get_rank()
-        self.model = models.build(ref, config.num_classes).to(device).train(config.mode != "infer")
+        self.plan, workload, rank = plan, plan.workload, flow.env.get_rank()
+        self.model = models.build(workload.model, workload.num_classes).to(device).train(workload.mode != "infer")
         flow.manual_seed(1 + rank)
-        self.images = flow.randn(config.batch_size, 3, config.input_size, config.input_size).to(device)
-        self.labels = flow.randint(0, config.num_classes, (config.batch_size,)).to(device)
+        self.images = flow.randn(workload.batch_size, 3, workload.input_size, workload.input_size).to(device)
+        self.labels = flow.randint(0, workload.num_classes, (workload.batch_size,)).to(device)
         if start_file:
+            batch = (self.images, self.labels)
             with flow.no_grad():
-                for own, shared in start_arrays.exchange(
-                    start_file, self.model.state_dict(), (self.images, self.labels), rank
-                ):
+                for own, shared in start_arrays.exchange(start_file, self.model.state_dict(), batch, rank):
                     own.copy_(shared)
-        if config.compile and flow.env.get_world_size() > 1:
+        if plan.recipe.has("compile") and flow.env.get_world_size() > 1:
             self._spread(device)
-        elif config.strategy:
+        elif plan.layout.strategy:
             nn.parallel.DistributedDataParallel(self.model, broadcast_buffers=False)
-        self.optimizer = _optimizer(self.model, config) if config.mode == "train" else None
+        self.optimizer = _optimizer(self.model, workload) if workload.trains else None
         self.run: Callable[[], Any] = self._train if self.optimizer else self._evaluate
-        if config.compile:
+        if plan.recipe.has("compile"):
             graph = _Graph(self.model, self.optimizer)
             self.run = lambda: graph(self.images, self.labels)
 
@@ -82,10 +81,10 @@ class Step:
     def _train(self) -> Any:
         assert self.optimizer
         # Under DDP a gradient is a view of its bucket, and would come back with its old values.
-        self.optimizer.zero_grad(set_to_none=not self.config.strategy)
+        self.optimizer.zero_grad(set_to_none=not self.plan.layout.strategy)
         loss = self._loss()
         loss.backward()
-        if self.config.clip:
+        if self.plan.workload.clip:
             self.optimizer.clip_grad()
         self.optimizer.step()
         return loss.detach()

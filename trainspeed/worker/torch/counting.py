@@ -15,11 +15,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainspeed.accelerate import rewrites
 from trainspeed.errors import InputError
-from trainspeed.spec.config import Config
+from trainspeed.protocol import Counts, Inspect, Setup
 from trainspeed.worker import faults
-from trainspeed.worker.torch.model_file import Workload, call
+from trainspeed.worker.torch import switches
+from trainspeed.worker.torch.model_file import ModelFile, call
 
 META = torch.device("meta")
 
@@ -72,9 +72,9 @@ def _thop_macs(model: nn.Module, inputs: Any) -> int | None:
     return None
 
 
-def _count(workload: Workload, config: Config, size: int, device: torch.device, samples: int) -> dict[str, Any]:
-    model = workload.build(size, config.num_classes, device).train(config.mode != "infer")
-    inputs, target = workload.batch(samples, size, config.num_classes, device)
+def _count(file: ModelFile, request: Inspect, size: int, device: torch.device, samples: int) -> Counts:
+    model = file.build(size, request.num_classes, device).train(request.mode != "infer")
+    inputs, target = file.batch(samples, size, request.num_classes, device)
     values_per_channel: list[int] = []
     for module in model.modules():
         if isinstance(module, _BatchNorm) and module.training:
@@ -85,18 +85,31 @@ def _count(workload: Workload, config: Config, size: int, device: torch.device, 
     with _visible_arithmetic():
         with FlopCounterMode(display=False) as counter:
             output = call(model, inputs)
-        if config.mode == "train":
-            workload.loss(output, target)
+        if request.mode == "train":
+            file.loss(output, target)
         batch_norm_needs_two = samples in values_per_channel
         macs_thop = _thop_macs(model, inputs)
-    return {
-        "input_size": size,
-        "params": sum(parameter.numel() for parameter in model.parameters()),
-        "macs": counter.get_total_flops() // 2 // samples,
-        "macs_thop": macs_thop and macs_thop // samples,
-        "rewritable": bool(rewrites.candidates(model)),
-        "min_batch": 2 if batch_norm_needs_two else samples,
-    }
+    return Counts(
+        size,
+        params=sum(parameter.numel() for parameter in model.parameters()),
+        macs=counter.get_total_flops() // 2 // samples,
+        min_batch=2 if batch_norm_needs_two else samples,
+        macs_thop=macs_thop and macs_thop // samples,
+        has_classes=file.has_classes,
+        unit=file.unit,
+        size_means=file.size_means,
+        has_own_optimizer=file.make_optimizer is not None,
+        idle_switches=switches.idle(model),
+        setup=Setup(_optimizer_name(file, model)),
+    )
+
+
+def _optimizer_name(file: ModelFile, model: nn.Module) -> str | None:
+    if not file.make_optimizer:
+        return file.default_optimizer
+    with contextlib.suppress(Exception):  # It may want real tensors. If it is broken, the run will say so.
+        return type(file.make_optimizer([p for p in model.parameters() if p.requires_grad])).__name__.lower()
+    return None
 
 
 def _nearby_sizes(size: int, default: int) -> list[int]:
@@ -110,31 +123,31 @@ def _nearby_sizes(size: int, default: int) -> list[int]:
 class _Counter:
     """Counts on the meta device, which needs no memory or time, unless the model cannot run there."""
 
-    def __init__(self, workload: Workload, config: Config, real_device: Callable[[], torch.device]) -> None:
-        self.workload, self.config, self.real_device = workload, config, real_device
+    def __init__(self, file: ModelFile, request: Inspect, real_device: Callable[[], torch.device]) -> None:
+        self.file, self.request, self.real_device = file, request, real_device
 
     @cached_property
     def _trusts_meta(self) -> bool:
         """Whether a failure on the meta device is the size's fault."""
-        return _passes(self._on_meta, self.workload.default_size)
+        return _passes(self._on_meta, self.file.default_size)
 
-    def _on_meta(self, size: int) -> dict[str, Any]:
+    def _on_meta(self, size: int) -> Counts:
         with _ShapesOnly():
-            return _count(self.workload, self.config, size, META, 1)
+            return _count(self.file, self.request, size, META, 1)
 
-    def __call__(self, size: int) -> dict[str, Any]:
+    def __call__(self, size: int) -> Counts:
         try:
             return self._on_meta(size)
         except (Exception, SystemExit) as error:
             if isinstance(error, InputError) or self._trusts_meta:
                 raise
-        workload = Workload(self.workload.ref)  # afresh, as the file may have kept meta tensors
+        file = ModelFile(self.file.ref)  # afresh, as the file may have kept meta tensors
         try:
-            return _count(workload, self.config, size, self.real_device(), 1)
+            return _count(file, self.request, size, self.real_device(), 1)
         except Exception as error:
             if isinstance(error, InputError) or faults.is_out_of_memory(error):
                 raise
-        return _count(workload, self.config, size, self.real_device(), 2)  # It may squeeze one sample away.
+        return _count(file, self.request, size, self.real_device(), 2)  # It may squeeze one sample away.
 
 
 def _passes(function: Callable[..., object], *arguments: Any) -> bool:
@@ -145,17 +158,17 @@ def _passes(function: Callable[..., object], *arguments: Any) -> bool:
     return True
 
 
-def inspect(workload: Workload, config: Config, real_device: Callable[[], torch.device]) -> dict[str, Any]:
+def inspect(file: ModelFile, request: Inspect, real_device: Callable[[], torch.device]) -> Counts:
     """The input size, the counts for one sample, and the smallest batch that the model takes."""
-    size = config.input_size or workload.default_size
-    count = _Counter(workload, config, real_device)
+    size = request.input_size or file.default_size
+    count = _Counter(file, request, real_device)
     try:
         return count(size)
     except (Exception, SystemExit) as error:
         if isinstance(error, InputError) or faults.is_out_of_memory(error):
             raise
-        name, cause = workload.ref.name, workload.explain(error)
-        for other in _nearby_sizes(size, workload.default_size):
+        name, cause = file.ref.name, file.explain(error)
+        for other in _nearby_sizes(size, file.default_size):
             if _passes(count, other):
                 raise InputError(f"{name} cannot take size {size}; -s {other} works. ({cause})") from error
         raise InputError(

@@ -5,15 +5,19 @@ from __future__ import annotations
 import os
 import shutil
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from trainspeed.errors import InputError
-from trainspeed.worker import faults, host
+from trainspeed.machine import Device
+from trainspeed.protocol import Seat
+from trainspeed.spec.precisions import BF16, FP16
+from trainspeed.worker import cards, faults, host
 
 
-def _cuda_problem(device: torch.device) -> str | None:
+def _choose_cuda(wanted: str, seat: Seat | None) -> torch.device | str:
+    """The card, or why none can be used."""
     if not torch.backends.cuda.is_built():
         card = ", although an NVIDIA driver is installed" if shutil.which("nvidia-smi") else ""
         return f"this build of PyTorch has no CUDA or ROCm support{card} (pytorch.org lists the GPU builds)"
@@ -23,59 +27,38 @@ def _cuda_problem(device: torch.device) -> str | None:
     if not count:
         if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
             return f"no GPU is visible with CUDA_VISIBLE_DEVICES={visible!r}"
-        return str(caught[0].message).splitlines()[0] if caught else "no GPU or GPU driver was found"
-    if (device.index or 0) >= count:
-        return f"only {', '.join(f'cuda:{index}' for index in range(count))} can be used"
+        return str(caught[0].message).splitlines()[0] if caught else cards.NO_GPU
+    device = torch.device("cuda", cards.index(wanted, count, seat))
     try:
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
-        if faults.is_out_of_memory(error):
-            return None  # The card works but is full; the run records that.
-        return (
-            f"this build of PyTorch cannot run on the {torch.cuda.get_device_name(device)} "
-            f"({faults.one_line(error)}); for Maxwell, Pascal and Volta cards install the cu126 build"
-        )
-    return None
+        if not faults.is_out_of_memory(error):  # Otherwise the card works but is full; the run records that.
+            return (
+                f"this build of PyTorch cannot run on the {torch.cuda.get_device_name(device)} "
+                f"({faults.one_line(error)}); for Maxwell, Pascal and Volta cards install the cu126 build"
+            )
+    return device
 
 
-def problem(device: torch.device) -> str | None:
-    """Why the device cannot be used, if it cannot."""
-    if device.type == "cuda":
-        return _cuda_problem(device)
+def _choose_other(wanted: str) -> torch.device | str:
+    device = torch.device(wanted)
     if device.type == "mps" and not torch.backends.mps.is_available():
         return "MPS needs macOS on a Mac with a supported GPU"
     if device.type == "xpu" and (device.index or 0) >= torch.xpu.device_count():
         return f"PyTorch sees {torch.xpu.device_count()} Intel GPUs"
-    return None
+    return device
 
 
-def choose(wanted: str) -> tuple[torch.device, str | None]:
+def choose(wanted: str, seat: Seat | None = None) -> tuple[torch.device, str | None]:
     """The device, and the reason if `auto` ended on the CPU."""
-    if wanted != "auto":
-        if reason := problem(torch.device(wanted)):
-            raise InputError(f"Cannot use --device {wanted}: {reason}. `doctor` lists the devices.")
-        return torch.device(wanted), None
-    reasons = []
-    for kind in ("cuda", "mps", "xpu"):
-        reasons.append(problem(torch.device(kind)))
-        if reasons[-1] is None:
-            return torch.device(kind), None
-    return torch.device("cpu"), reasons[0]
-
-
-def for_rank(wanted: str, local_rank: int, local_size: int) -> tuple[torch.device, str | None]:
-    """Ranks take the GPUs that `wanted` lists, or consecutive ones from the first."""
-    if "," in wanted:
-        return choose(f"cuda:{wanted.partition(':')[2].split(',')[local_rank]}")
-    kind, _, first = wanted.partition(":")
-    if kind in ("auto", "cuda") and (count := torch.cuda.device_count()):
-        if int(first or 0) + local_size > count:
-            usable = max(0, count - int(first or 0))
-            raise InputError(
-                f"{local_size} ranks need {local_size} GPUs, and there are {usable}; ranks cannot share one."
-            )
-        return choose(f"cuda:{int(first or 0) + local_rank}")
-    return choose(wanted)
+    first = _choose_cuda(wanted, seat) if wanted.startswith(("auto", "cuda")) else _choose_other(wanted)
+    if isinstance(first, torch.device):
+        return first, None
+    _, reason = cards.fall_back(wanted, first)
+    for other in map(_choose_other, ("mps", "xpu")):
+        if isinstance(other, torch.device):
+            return other, None
+    return torch.device("cpu"), reason
 
 
 def activate(device: torch.device) -> None:
@@ -89,50 +72,27 @@ def synchronizer(device: torch.device) -> Any:
     return getattr(torch, device.type).synchronize
 
 
-def _describe_cuda(device: torch.device) -> dict[str, Any]:
+def _describe_cuda(device: torch.device) -> Device:
     card = torch.cuda.get_device_properties(device.index or 0)
-    name, arch = card.name, f"sm_{card.major}{card.minor}"
-    if torch.version.hip:
-        arch = card.gcnArchName.split(":")[0]
-        if name.endswith("Graphics"):  # Many different AMD cards report this one name.
-            name = f"{name} ({arch}, {card.multi_processor_count} CUs)"
-        native_bf16 = arch.startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
-    else:
-        native_bf16 = card.major >= 8
-    return {
-        "device": name,
-        "device_memory_bytes": card.total_memory,
-        "device_arch": arch,
-        "device_processors": card.multi_processor_count,
-        "half": "bf16" if native_bf16 else "fp16",
-        "tf32": card.major >= 8 and not torch.version.hip,
-        # For NVML, whose own numbering ignores CUDA_VISIBLE_DEVICES. Never stored.
-        "uuid": str(getattr(card, "uuid", "")) or None,
-    }
+    name, processors, uuid = card.name, card.multi_processor_count, str(getattr(card, "uuid", "")) or None
+    if not torch.version.hip:
+        return cards.nvidia(name, card.total_memory, card.major, card.minor, processors, uuid)
+    arch = card.gcnArchName.split(":")[0]
+    if name.endswith("Graphics"):  # Many different AMD cards report this one name.
+        name = f"{name} ({arch}, {processors} CUs)"
+    half = BF16 if arch.startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")) else FP16
+    return Device(name, "cuda", card.total_memory, arch, processors, half=half.name, uuid=uuid)
 
 
-def describe(device: torch.device) -> dict[str, Any]:
-    """Columns of the run, and `half` (the 16-bit type that is fast here), `tf32` and `uuid`."""
+def describe(device: torch.device) -> Device:
     if device.type == "cuda":
-        facts = _describe_cuda(device)
-    elif device.type == "xpu":
+        return _describe_cuda(device)
+    if device.type == "xpu":
         card = torch.xpu.get_device_properties(device.index or 0)
-        facts = {
-            "device": card.name,
-            "device_memory_bytes": card.total_memory,
-            "device_processors": card.gpu_eu_count,
-            "driver": card.driver_version,
-            "half": "bf16",
-        }
-    elif device.type == "mps":
-        facts = {
-            "device": f"{host.cpu_name()} GPU",
-            "device_memory_bytes": host.total_memory(),
-            "half": "fp16",
-        }
-    else:
-        facts = host.describe_cpu() | {"device_arch": torch.backends.cpu.get_cpu_capability()}
-    return {"device_type": device.type, "tf32": False, "uuid": None} | facts
+        return Device(card.name, "xpu", card.total_memory, None, card.gpu_eu_count, card.driver_version, BF16.name)
+    if device.type == "mps":
+        return Device(f"{host.cpu_name()} GPU", "mps", host.total_memory(), half=FP16.name)
+    return replace(host.describe_cpu(), arch=torch.backends.cpu.get_cpu_capability())
 
 
 def reset_peak_memory(device: torch.device) -> None:

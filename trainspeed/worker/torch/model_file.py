@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -48,12 +49,11 @@ def _execute(path: str) -> types.ModuleType:
     return module
 
 
-class Workload:
+class ModelFile:
     def __init__(self, ref: ModelRef) -> None:
         self.ref = ref
         self.is_users = ref.content_hash is not None
         self.adjust: Callable[[nn.Module], nn.Module] = lambda model: model
-        self.start_file: str | None = None
         self._variant = () if ref.variant is None else (ref.variant,)
         if self.is_users:
             sys.path.insert(0, os.path.dirname(ref.file))  # for the modules beside it
@@ -69,6 +69,12 @@ class Workload:
         self.make_optimizer = getattr(self.module, "make_optimizer", None)
         self.default_optimizer: str = getattr(self.module, "OPTIMIZER", "sgd")
         self.default_lr: float | None = getattr(self.module, "LR", None)
+        self.has_classes = bool(getattr(self.module, "HAS_CLASSES", True))
+        self.unit: str | None = getattr(self.module, "SAMPLE_UNIT", ref.unit)
+        self.size_means: str = getattr(self.module, "SIZE_MEANS", ref.size_means)
+        for name, text in {"SAMPLE_UNIT": self.unit or "sample", "SIZE_MEANS": self.size_means}.items():
+            if not (isinstance(text, str) and re.fullmatch(r"[\w -]{1,40}", text)):
+                raise InputError(f"{name} in {ref.name} must be a few words of text, not {text!r:.60}.")
         if self.default_optimizer not in OPTIMIZERS:
             raise InputError(f"OPTIMIZER in {ref.name} must be one of {', '.join(OPTIMIZERS)}.")
 

@@ -8,37 +8,39 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from trainspeed.spec.config import DEFAULT_LR, SGD_OPTIONS, Config
+from trainspeed.spec.config import DEFAULT_LR, SGD_OPTIONS
+from trainspeed.spec.plan import Plan
 from trainspeed.worker.faults import NotTrained, PartFailed
-from trainspeed.worker.torch.model_file import Workload
+from trainspeed.worker.torch.model_file import ModelFile
 
 
-def make_optimizer(workload: Workload, model: nn.Module, config: Config) -> Optimizer:
+def make_optimizer(file: ModelFile, model: nn.Module, plan: Plan) -> Optimizer:
+    named, fused = plan.workload.optimizer, plan.recipe.has("fused_optimizer")
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise NotTrained("The model has no trainable parameters; use --mode forward or infer")
-    if workload.make_optimizer and not config.optimizer:
-        if config.fused_optimizer:
+    if file.make_optimizer and not named:
+        if fused:
             raise PartFailed("fused_optimizer", "the model file makes its own optimizer")
-        optimizer = workload.make_optimizer(parameters)
+        optimizer = file.make_optimizer(parameters)
     else:
-        optimizer = _standard(parameters, config.optimizer or workload.default_optimizer, config)
-    own_lr = None if config.optimizer else workload.default_lr
+        optimizer = _standard(parameters, named or file.default_optimizer, fused)
+    own_lr = None if named else file.default_lr
     for group in optimizer.param_groups:
-        if lr := config.lr or own_lr:
+        if lr := plan.workload.lr or own_lr:
             group["lr"] = lr
-        if config.cuda_graph and "capturable" in group:
+        if plan.recipe.has("cuda_graph") and "capturable" in group:
             group["capturable"] = True
     return optimizer
 
 
-def _standard(parameters: list[nn.Parameter], name: str, config: Config) -> Optimizer:
+def _standard(parameters: list[nn.Parameter], name: str, fused: bool) -> Optimizer:
     # `fused=False` would also turn off PyTorch's default multi-tensor update.
-    options: dict[str, Any] = {"lr": DEFAULT_LR[name], "fused": config.fused_optimizer or None}
+    options: dict[str, Any] = {"lr": DEFAULT_LR[name], "fused": fused or None}
     if name != "sgd":
         return (AdamW if name == "adamw" else Adam)(parameters, **options)
     optimizer = SGD(parameters, **(SGD_OPTIONS | options))
-    if config.fused_optimizer:
+    if fused:
         # Fused SGD leaves its momentum uninitialised if loss scaling skips the first update.
         # Starting from zero gives the same first step.
         for parameter in parameters:

@@ -16,35 +16,41 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainspeed.errors import InputError
-from trainspeed.spec.config import Config
+from trainspeed.protocol import Join
+from trainspeed.spec.plan import Plan
+from trainspeed.spec.precisions import PRECISIONS
 from trainspeed.worker import timing
 
 # A block with at least so many parameters is sharded, and gathered, on its own.
 SHARD_PARAMETERS = 1_000_000
 
 
-def join(device: torch.device, rank: int, world_size: int, meeting: dict[str, Any], timeout: float) -> str:
+def join(device: torch.device, rank: int, meeting: Join) -> str:
     """Returns the backend. Ranks of one machine meet in a file, and listen on loopback only."""
     backend = {"cuda": "nccl", "cpu": "gloo"}.get(device.type, "")
     if not backend or not distributed.is_available() or (backend == "nccl" and not distributed.is_nccl_available()):
         raise InputError(f"This PyTorch has no distributed backend for {device.type}; use CUDA on Linux, or the CPU.")
     # The parent decides when a rank has hung, and names it; PyTorch's own limit comes later.
-    patience = timedelta(seconds=2 * timeout + 60)
+    patience = timedelta(seconds=2 * meeting.timeout + 60)
     store: distributed.Store
-    if meeting["one_machine"] and sys.platform != "win32":
+    if meeting.one_machine and sys.platform != "win32":
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
-    if "file" in meeting:
-        store = distributed.FileStore(meeting["file"], world_size)
+    if meeting.file:
+        store = distributed.FileStore(meeting.file, meeting.world_size)
     else:
         server = distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=patience)
-        store = distributed.PrefixStore(meeting["prefix"], server)
-    distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=patience)
+        store = distributed.PrefixStore(meeting.prefix, server)
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=meeting.world_size, timeout=patience)
     return backend
 
 
+def has_joined() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def rank() -> int:
-    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+    return distributed.get_rank() if has_joined() else 0
 
 
 def collectives_issued() -> int:
@@ -60,12 +66,13 @@ def barrier(device: torch.device) -> None:
     token.item()
 
 
-def shard(model: nn.Module, config: Config, device: torch.device) -> None:
+def shard(model: nn.Module, plan: Plan, device: torch.device) -> None:
     try:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     except ImportError as error:
         raise InputError("--strategy fsdp needs torch 2.6 or later; upgrade, or use ddp.") from error
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(config.compression or "")
+    compression = plan.layout.compression
+    dtype = getattr(torch, str(PRECISIONS[compression].autocast)) if compression else None
     options: dict[str, Any] = {
         "mesh": distributed.device_mesh.init_device_mesh(device.type, (distributed.get_world_size(),)),
         "mp_policy": MixedPrecisionPolicy(reduce_dtype=dtype),
@@ -89,15 +96,15 @@ class _Objective(nn.Module):
         return self._forward(*arguments)
 
 
-def replicate(model: nn.Module, forward: Callable[..., Any], config: Config) -> DistributedDataParallel:
+def replicate(model: nn.Module, forward: Callable[..., Any], compression: str | None) -> DistributedDataParallel:
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
     # Training never reads BatchNorm's running statistics, so sending them before every step would only cost time.
     is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
     replica = DistributedDataParallel(_Objective(model, forward), gradient_as_bucket_view=True, **options)
-    if config.compression:
-        replica.register_comm_hook(None, getattr(default_hooks, f"{config.compression}_compress_hook"))
+    if compression:
+        replica.register_comm_hook(None, getattr(default_hooks, f"{compression}_compress_hook"))
     return replica
 
 
@@ -122,19 +129,13 @@ def all_reduce_bandwidth(model: nn.Module, device: torch.device) -> float:
     return timing.bus_bandwidth(all_reduce, lambda: barrier(device), size, distributed.get_world_size())
 
 
-class Mailbox:
-    """torchrun's key-value store, through which the ranks' parents agree."""
+def open_mailbox(timeout: float) -> distributed.Store:
+    store, _, _ = next(distributed.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    return distributed.PrefixStore(f"mail/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
 
-    def __init__(self, timeout: float) -> None:
-        meeting = distributed.rendezvous("env://", timeout=timedelta(seconds=timeout))
-        store, _, _ = next(meeting)
-        self._store = distributed.PrefixStore(f"mail/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
 
-    def post(self, key: str, text: str) -> None:
-        self._store.set(key, text)
-
-    def read(self, keys: list[str], wait_s: float) -> list[str | None]:
-        deadline = time.monotonic() + wait_s
-        while not (complete := self._store.check(keys)) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        return [self._store.get(key).decode() if complete or self._store.check([key]) else None for key in keys]
+def read_mail(store: distributed.Store, keys: list[str], wait_s: float) -> list[str | None]:
+    deadline = time.monotonic() + wait_s
+    while not (complete := store.check(keys)) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return [store.get(key).decode() if complete or store.check([key]) else None for key in keys]

@@ -15,6 +15,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
+from trainspeed.protocol import Profiled
 from trainspeed.worker.torch.trainer import Trainer
 
 # The first match names a kernel. Inductor's kernels are named after all that they fuse, so they come first.
@@ -69,8 +70,11 @@ def busy_seconds_per_step(trainer: Trainer, steps: int) -> float | None:
     return _busy_seconds(_device_events(_record(trainer, steps, [ProfilerActivity.CUDA])), steps)
 
 
-def _phases(trainer: Trainer, steps: int) -> dict[str, float]:
-    """With a synchronisation after each phase and no graph, so their sum may exceed the step time."""
+def _phases(trainer: Trainer, steps: int) -> list[float]:
+    """Forward, and in `train` backward and update.
+
+    With a synchronisation after each phase and no graph, so their sum may exceed the step time.
+    """
     step, laps = trainer.step, []
 
     def now() -> float:
@@ -80,7 +84,7 @@ def _phases(trainer: Trainer, steps: int) -> dict[str, float]:
     step.run = step.uncaptured  # which frees a graph's memory
     for _ in range(steps + 1):
         marks = [now()]
-        if trainer.config.mode == "train":
+        if step.workload.trains:
             loss = step.forward_pass()
             marks.append(now())
             step.backward_pass(loss)
@@ -90,10 +94,10 @@ def _phases(trainer: Trainer, steps: int) -> dict[str, float]:
             step.run()
         marks.append(now())
         laps.append([end - start for start, end in pairwise(marks)])
-    return dict(zip(("forward_s", "backward_s", "update_s"), map(median, zip(*laps[1:], strict=True)), strict=False))
+    return [median(times) for times in zip(*laps[1:], strict=True)]
 
 
-def profile(trainer: Trainer, steps: int, trace_file: str | None) -> dict[str, Any]:
+def profile(trainer: Trainer, steps: int, trace_file: str | None) -> Profiled:
     device_activity = getattr(ProfilerActivity, trainer.device.type.upper(), ProfilerActivity.CPU)
     recording = _record(trainer, steps, list({ProfilerActivity.CPU, device_activity}))
     kernels = _device_events(recording)
@@ -108,7 +112,4 @@ def profile(trainer: Trainer, steps: int, trace_file: str | None) -> dict[str, A
     if trace_file and os.access(os.path.dirname(trace_file), os.W_OK):
         recording.export_chrome_trace(trace_file)
     trace = os.path.basename(trace_file) if trace_file and os.path.exists(trace_file) else None
-    return _phases(trainer, steps) | {
-        "busy_s": _busy_seconds(kernels, steps),
-        "profile": {"kinds": ranked, "trace": trace},
-    }
+    return Profiled(_busy_seconds(kernels, steps), {"kinds": ranked, "trace": trace}, *_phases(trainer, steps))

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import time
-from dataclasses import replace
 from statistics import median
-from typing import Any
 
 import torch
 
-from trainspeed.spec.config import PARALLEL_ONLY, SWITCHES, Config
+from trainspeed.protocol import BlockTime, Finished
+from trainspeed.spec.plan import Plan, Recipe
+from trainspeed.spec.precisions import STOCK
+from trainspeed.spec.switches import SWITCHES
 from trainspeed.worker import faults
 from trainspeed.worker.faults import NotTrained, PartFailed
+from trainspeed.worker.proof import Proof, require_finite_output
 from trainspeed.worker.timing import time_block
 from trainspeed.worker.torch import devices, parallel
-from trainspeed.worker.torch.evidence import Proof, check_finite, spaced_values
-from trainspeed.worker.torch.model_file import Workload
+from trainspeed.worker.torch.evidence import ModelEvidence, spaced_values
+from trainspeed.worker.torch.model_file import ModelFile, tensors
 from trainspeed.worker.torch.step import Step
 
 STEPS_BEFORE_CAPTURE = 3
@@ -25,12 +27,12 @@ SMALLEST_LOSS_SCALE = 2.0**-10
 
 
 class Trainer:
-    def __init__(self, workload: Workload, config: Config, device: torch.device, is_rank: bool = False) -> None:
-        self.config, self.device, self.is_rank = config, device, is_rank
-        if config.cuda_graph:
+    def __init__(self, file: ModelFile, plan: Plan, device: torch.device, start_file: str | None = None) -> None:
+        self.plan, self.device = plan, device
+        if plan.recipe.has("cuda_graph"):
             torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-        self.step = Step(workload, config, device)
-        self.proof = Proof(self.step.model) if config.mode == "train" else None
+        self.step = Step(file, plan, device, start_file)
+        self.proof = Proof(ModelEvidence(self.step.model)) if plan.workload.trains else None
         self.synchronize = devices.synchronizer(device)
         self.loss_scale = self.step.loss_scale()
         self.steps_done = 0
@@ -40,15 +42,15 @@ class Trainer:
     def set_up(self) -> int:
         """Runs the steps that compiling, loss scaling and graph capture need first. Returns their number."""
         started = time.perf_counter()
-        if self.config.compile or self.step.scaler:
-            while (block := self.block(1))["skipped"]:
+        if self.plan.recipe.has("compile") or self.step.scaler:
+            while self.block(1).skipped:
                 pass
-        if self.config.compile:
+        if self.plan.recipe.has("compile"):
             if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
                 raise PartFailed("compile", "torch.compile ran the model eagerly; is TORCHDYNAMO_DISABLE set?")
             block = self.block(1)
-            self.compile_s = max(0.0, time.perf_counter() - started - self.steps_done * block["seconds"])
-        if self.config.cuda_graph:
+            self.compile_s = max(0.0, time.perf_counter() - started - self.steps_done * block.seconds)
+        if self.plan.recipe.has("cuda_graph"):
             self._capture()
         return self.steps_done
 
@@ -63,45 +65,46 @@ class Trainer:
         if self.proof:
             self.proof.expect_change()
 
-    def block(self, steps: int) -> dict[str, Any]:
-        if self.is_rank:
+    def block(self, steps: int) -> BlockTime:
+        if parallel.has_joined():
             parallel.barrier(self.device)  # so that no rank's clock runs while it waits for another to start
         block = time_block(self.step.run, steps, self.synchronize)
         scale = self.step.loss_scale()
         skipped, self.loss_scale = scale < self.loss_scale, scale
         if self.proof:
             assert isinstance(block.last_result, torch.Tensor)
-            self.proof.observe(block.last_result, steps, updated=not skipped)
+            self.proof.observe(block.last_result.item(), steps, updated=not skipped)
         else:
-            check_finite(block.last_result)
+            require_finite_output(all(torch.isfinite(tensor).all() for tensor in tensors(block.last_result)))
         if scale < SMALLEST_LOSS_SCALE:
             raise NotTrained("The gradients overflow in fp16 at every loss scale; try --precision bf16")
         if not self.steps_done:
             self.first_step_s = block.seconds
-            if not self.config.cuda_graph:
+            if not self.plan.recipe.has("cuda_graph"):
                 devices.reset_peak_memory(self.device)  # Autotuning's trial workspaces are not the model's.
         self.steps_done += steps
-        return {"seconds": block.seconds, "backlog_s": block.backlog_s, "skipped": skipped}
+        return BlockTime(block.seconds, block.backlog_s, skipped)
 
-    def finish(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"first_step_s": self.first_step_s, "compile_s": self.compile_s}
+    def finish(self) -> Finished:
         if self.proof:
             self.proof.require()
-            facts |= {
-                "first_loss": self.proof.first_loss,
-                "final_loss": self.proof.final_loss,
-                "trained_share": self.proof.trained_share,
-                "loss_scale": self.loss_scale if self.step.scaler else None,
-            }
-        if self.steps_done > 1 or self.device.type == "cpu":
-            facts["peak_memory_bytes"] = devices.peak_memory(self.device)
-        if self.config.strategy == "ddp":
-            facts["weights"] = spaced_values(self.step.model.parameters(), 64).tolist()
-        return facts | {"spilled": devices.has_spilled(self.device)}
+        has_peak = self.steps_done > 1 or self.device.type == "cpu"
+        is_replica = self.plan.layout.strategy == "ddp"
+        return Finished(
+            self.first_step_s,
+            self.compile_s,
+            self.proof.first_loss if self.proof else None,
+            self.proof.final_loss if self.proof else None,
+            self.proof.trained_share if self.proof else None,
+            loss_scale=self.loss_scale if self.step.scaler else None,
+            peak_memory_bytes=devices.peak_memory(self.device) if has_peak else None,
+            spilled=devices.has_spilled(self.device),
+            weights=spaced_values(self.step.model.parameters(), 64).tolist() if is_replica else [],
+        )
 
     def alone_step_time(self, steps: int) -> float | None:
         """A step that shares no gradients. The ranks' weights part ways here, so it comes after `finish`."""
-        if self.config.strategy == "fsdp":  # A shard cannot step alone.
+        if self.plan.layout.strategy == "fsdp":  # A shard cannot step alone.
             return None
         unshared = self.step.unshared
         self.step.unshared = contextlib.nullcontext
@@ -111,23 +114,23 @@ class Trainer:
         return median(times[1:]) / steps
 
 
-def broken_part(workload: Workload, config: Config, device: torch.device) -> str | None:
+def broken_part(file: ModelFile, plan: Plan, device: torch.device) -> str | None:
     """The part of the recipe that broke the first step, found by trying the plain step and then each part."""
-    off: dict[str, Any] = dict.fromkeys(SWITCHES, False) | {"precision": "stock"}
-    alone: dict[str, Any] = dict.fromkeys(PARALLEL_ONLY)
-    plain = replace(config, batch_size=min(config.batch_size, 2), **off, **alone)
-    parts = [part for part, value in off.items() if getattr(config, part) != value]
+    recipe, small = plan.recipe, plan.alone().with_batch(min(plan.workload.batch_size, 2))
 
-    def fails(**changes: Any) -> bool:
+    def fails(precision: str, *switches: str) -> bool:
         try:
-            Step(workload, replace(plain, **changes), device).run()
+            Step(file, small.with_recipe(precision, switches), device).run()
         except Exception:
             return True
         return False
 
-    if not parts or fails():
+    if recipe == Recipe() or fails(STOCK.name):
         return None
-    cheap = [part for part in parts if part not in ("compile", "cuda_graph")]
-    return next(
-        (part for part in cheap if fails(**{part: getattr(config, part)})), "compile" if config.compile else None
-    )
+    # Compiling takes too long to try again, and a graph reports its own failure.
+    for name in SWITCHES:
+        if recipe.has(name) and name not in ("compile", "cuda_graph") and fails(STOCK.name, name):
+            return name
+    if fails(recipe.precision):
+        return "precision"
+    return "compile" if recipe.has("compile") else None

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainspeed.spec.config import Config
+from trainspeed.protocol import FirstLoss, Trace, Trajectory
 from trainspeed.worker.torch.evidence import spaced_values
-from trainspeed.worker.torch.model_file import Workload, call, tensors
+from trainspeed.worker.torch.model_file import ModelFile, call, tensors
 from trainspeed.worker.torch.step import Step
 from trainspeed.worker.torch.trainer import Trainer
 
@@ -52,43 +51,37 @@ def _values(chosen: Iterable[Tensor]) -> Tensor:
     return spaced_values([tensor for tensor in chosen if tensor.is_floating_point()], VALUES_PER_TENSOR).double()
 
 
-def trace(workload: Workload, config: Config, device: torch.device, seed: int) -> dict[str, Any]:
-    """Losses, and how weights and running statistics moved. `seed` drives whatever randomness remains."""
-    workload.adjust = make_repeatable
-    trainer = Trainer(workload, config, device)
+def trace(file: ModelFile, request: Trace, device: torch.device) -> Trajectory:
+    """The request's seed drives whatever randomness remains."""
+    file.adjust = make_repeatable
+    trainer = Trainer(file, request.plan, device)
     model = trainer.step.model
     weights, statistics = _values(model.parameters()), _values(model.buffers())
-    torch.manual_seed(seed)
+    torch.manual_seed(request.seed)
     trainer.set_up()
     if not trainer.proof:
-        return {"outputs": _values(tensors(trainer.step.run())).tolist()}
+        return Trajectory(outputs=_values(tensors(trainer.step.run())).tolist())
     while len(trainer.proof.losses) < UPDATES:
         trainer.block(1)
-    return {
-        "losses": trainer.proof.losses,
-        "weights": (_values(model.parameters()) - weights).tolist(),
-        "statistics": (_values(model.buffers()) - statistics).nan_to_num().tolist(),
-    }
+    return Trajectory(
+        trainer.proof.losses,
+        weights=(_values(model.parameters()) - weights).tolist(),
+        statistics=(_values(model.buffers()) - statistics).nan_to_num().tolist(),
+    )
 
 
-def first_loss(
-    workload: Workload, config: Config, device: torch.device, start_file: str, nudge: float = 0, seed: int = 0
-) -> float:
-    """Of the shared weights and batch, without dropout. Outside `train`, the mean size of the output.
-
-    `nudge` first changes each weight at random by about that share.
-    """
-    workload.start_file = start_file
-    step = Step(workload, config, device)
+def first_loss(file: ModelFile, request: FirstLoss, device: torch.device) -> float:
+    """Of the shared weights and batch, without dropout. Outside `train`, the mean size of the output."""
+    step = Step(file, request.plan, device, request.start_file)
     turn_off_dropout(step.model)
     fill_empty_matrices(step.model)
     with torch.no_grad(), step.autocast():
-        if nudge:
+        if request.nudge:
             with torch.random.fork_rng([]):
-                torch.default_generator.manual_seed(seed)
+                torch.default_generator.manual_seed(request.seed)
                 for weight in step.model.parameters():
-                    weight.add_(weight * (nudge * torch.randn(weight.shape)).to(weight))
+                    weight.add_(weight * (request.nudge * torch.randn(weight.shape)).to(weight))
         output = call(step.model, step.inputs)
-        return float(
-            step.loss(output, step.target) if config.mode == "train" else tensors(output)[0].float().abs().mean()
-        )
+        if request.plan.workload.trains:
+            return float(step.loss(output, step.target))
+        return float(tensors(output)[0].float().abs().mean())

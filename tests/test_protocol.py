@@ -1,0 +1,41 @@
+"""The typed messages between parent and worker."""
+
+import subprocess
+import sys
+import typing
+
+import pytest
+from helpers import AMPERE, ROOT, planner
+
+from trainspeed import Config, protocol
+from trainspeed.worker.torch.backend import Backend
+
+REQUESTS = protocol.Request.__subclasses__()
+
+
+@pytest.mark.parametrize("kind", REQUESTS, ids=lambda kind: kind.__name__)
+def test_the_method_for_a_request_takes_it_and_returns_its_reply(kind):
+    (reply,) = typing.get_args(kind.__orig_bases__[0])
+    assert typing.get_type_hints(getattr(Backend, kind.method())) == {"request": kind, "return": reply}
+
+
+def test_a_message_arrives_as_it_was_sent():
+    plan = planner(AMPERE).decide(Config(fast=True, procs=2, clip=0.5))
+    for message in (protocol.Prepare(plan, "naïve\n"), protocol.Answer(AMPERE), protocol.Answer(None)):
+        assert protocol.decode(protocol.encode(message)) == message
+
+
+def test_mypy_catches_a_misspelt_field(tmp_path):
+    pytest.importorskip("mypy")
+    code = """
+from trainspeed import protocol
+from trainspeed.jobs.launch.workers import Worker
+def time(worker: Worker) -> float:
+    worker.call(protocol.TimeBlock(stepz=3))
+    return worker.call(protocol.TimeBlock(3)).secs
+"""
+    options = ["--config-file=", "--follow-imports=silent", "--no-site-packages", f"--cache-dir={tmp_path}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", *options, "-c", code], cwd=ROOT, capture_output=True, text=True
+    )
+    assert 'keyword argument "stepz"' in done.stdout and '"BlockTime" has no attribute "secs"' in done.stdout

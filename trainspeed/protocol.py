@@ -1,0 +1,345 @@
+"""What the parent asks of a worker, and what comes back. One line of JSON carries each message.
+
+`Request[X]` is answered with an X, by the backend's method of the same name: `FirstLoss` by `first_loss`.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any, Generic, TypeVar
+
+from trainspeed.machine import Device, Host, Machine, Software
+from trainspeed.spec.plan import Layout, Plan, Recipe, Workload
+from trainspeed.spec.registry import IMAGE_SIDE, ModelRef
+
+Reply = TypeVar("Reply")
+
+
+class Request(Generic[Reply]):
+    @classmethod
+    def method(cls) -> str:
+        return re.sub("(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
+
+
+# Taking a device.
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in its job."""
+
+    rank: int
+    local_rank: int
+    local_size: int
+    node: int = 0
+    # A free port, for a framework whose ranks cannot meet in a file.
+    port: int = 0
+
+
+@dataclass(frozen=True)
+class Open(Request[Machine]):
+    device: str
+    threads: int | None = None
+    seat: Seat | None = None
+
+
+@dataclass(frozen=True)
+class Inventory:
+    devices: dict[str, Device]
+    packages: dict[str, str | None]
+    has_compiler: bool
+    available_memory_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Survey(Request[Inventory]):
+    """What `doctor` shows beyond the chosen device."""
+
+
+# Counting a model, and timing it.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the model file and the environment have a say in. None is unknown, or as planned."""
+
+    optimizer: str | None = None
+    lr: float | None = None
+    threads: int | None = None
+    tf32_convolution: bool | None = None
+    tf32_matmul: bool | None = None
+    deterministic: bool | None = None
+
+
+@dataclass(frozen=True)
+class Counts:
+    input_size: int
+    params: int
+    macs: int
+    min_batch: int
+    macs_thop: int | None = None
+    has_classes: bool = True
+    unit: str | None = None
+    size_means: str = IMAGE_SIDE
+    has_own_optimizer: bool = False
+    # The switches that find nothing to change in this model.
+    idle_switches: frozenset[str] = frozenset()
+    # As the model file leaves it, before any recipe.
+    setup: Setup = Setup()
+
+
+@dataclass(frozen=True)
+class Inspect(Request[Counts]):
+    """`device` is only for a model that cannot be counted without running it."""
+
+    model: ModelRef
+    input_size: int | None
+    num_classes: int
+    mode: str
+    device: str
+
+
+@dataclass(frozen=True)
+class Prepared:
+    # The steps that compiling, loss scaling or a graph have already run.
+    steps: int
+    setup: Setup
+
+
+@dataclass(frozen=True)
+class Prepare(Request[Prepared]):
+    plan: Plan
+    # Weights and a batch, shared with the other side of a comparison.
+    start_file: str | None = None
+
+
+@dataclass(frozen=True)
+class BlockTime:
+    seconds: float
+    backlog_s: float
+    # Loss scaling skipped an update, so the block does not count.
+    skipped: bool = False
+
+
+@dataclass(frozen=True)
+class TimeBlock(Request[BlockTime]):
+    steps: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    first_step_s: float | None = None
+    compile_s: float | None = None
+    first_loss: float | None = None
+    final_loss: float | None = None
+    trained_share: float | None = None
+    loss_scale: float | None = None
+    peak_memory_bytes: int | None = None
+    spilled: bool = False
+    # Under DDP, a sample of the weights, which all ranks must share.
+    weights: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Finish(Request[Finished]):
+    """Ends the timing. It fails unless the model has trained."""
+
+
+# After the timing.
+
+
+@dataclass(frozen=True)
+class BusyTime(Request[float | None]):
+    """The seconds of each step in which a kernel runs."""
+
+    steps: int
+
+
+@dataclass(frozen=True)
+class Profiled:
+    busy_s: float | None
+    # What the run's details hold: the kernels by kind, and the name of the trace.
+    details: dict[str, Any]
+    forward_s: float
+    backward_s: float | None = None
+    update_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Profile(Request[Profiled]):
+    steps: int
+    trace_file: str
+
+
+# Do two recipes, or two sides, compute the same thing?
+
+
+@dataclass(frozen=True)
+class FirstLoss(Request[float]):
+    """`nudge` first changes each weight at random by about that share."""
+
+    plan: Plan
+    start_file: str
+    nudge: float = 0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """In `train`, the first losses and how weights and running statistics moved. Otherwise the outputs."""
+
+    losses: list[float] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
+    statistics: list[float] = field(default_factory=list)
+    outputs: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Trace(Request[Trajectory]):
+    plan: Plan
+    seed: int
+
+
+# Several ranks.
+
+
+@dataclass(frozen=True)
+class Join(Request[str]):
+    """Answered with the backend's name. Ranks meet in `file`, or else in torchrun's store under `prefix`."""
+
+    world_size: int
+    timeout: float
+    one_machine: bool
+    file: str | None
+    prefix: str
+
+
+@dataclass(frozen=True)
+class Links:
+    bytes_per_s: float
+    # This rank's step when it shares no gradients, where it can step so.
+    alone_s: float | None
+
+
+@dataclass(frozen=True)
+class TimeLinks(Request[Links]):
+    steps: int
+
+
+@dataclass(frozen=True)
+class OpenMailbox(Request[None]):
+    """torchrun's key-value store, through which the ranks' parents agree."""
+
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Post(Request[None]):
+    key: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Read(Request[list[str | None]]):
+    keys: list[str]
+    wait_s: float
+
+
+# The data loader.
+
+
+@dataclass(frozen=True)
+class Images:
+    count: int
+    mean_bytes: int
+    # Tells a user's data sets apart. The generated set has none.
+    digest: str | None
+
+
+@dataclass(frozen=True)
+class OpenLoader(Request[Images]):
+    folder: str
+    generate: bool
+    pipeline: str
+    size: int
+    batch_size: int
+    workers: int
+
+
+@dataclass(frozen=True)
+class Load(Request[float]):
+    """The seconds that so many batches take."""
+
+    steps: int
+
+
+@dataclass(frozen=True)
+class CloseLoader(Request[None]):
+    """Lets the loader's processes remove their temporary files."""
+
+
+# What travels besides the requests.
+
+
+@dataclass(frozen=True)
+class Answer:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Fault:
+    # "input", "missing" (a module), or the run's status: "oom", "failed" or "invalid".
+    kind: str
+    message: str
+    # The switch, or "precision", that is to blame.
+    part: str | None = None
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Sent to a worker that seems stuck, whose listening thread sends back how far it has got."""
+
+    reached: int = -1
+
+
+@dataclass(frozen=True)
+class Started:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    status: int | None
+
+
+_TYPES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (Device, Host, Software, Workload, Recipe, Layout, *globals().values())
+    if isinstance(kind, type) and is_dataclass(kind)
+}
+
+
+def _tagged(value: Any) -> dict[str, Any]:
+    if isinstance(value, frozenset):
+        return {"@": "frozenset", "items": sorted(value)}
+    if type(value).__name__ not in _TYPES:
+        raise TypeError(f"a {type(value).__name__} cannot be sent")
+    return {"@": type(value).__name__, **vars(value)}
+
+
+def _untagged(fields: dict[str, Any]) -> Any:
+    if "@" not in fields:
+        return fields
+    kind = fields.pop("@")
+    return frozenset(fields["items"]) if kind == "frozenset" else _TYPES[kind](**fields)
+
+
+def encode(message: object) -> str:
+    return json.dumps(message, default=_tagged)
+
+
+def decode(text: str | bytes) -> Any:
+    return json.loads(text, object_hook=_untagged)

@@ -1,0 +1,76 @@
+"""What cannot run, and why. Each refusal names the option at fault."""
+
+from __future__ import annotations
+
+from trainspeed.errors import InputError
+from trainspeed.spec.config import PARALLEL_ONLY, Config, option
+from trainspeed.spec.frameworks import FRAMEWORKS, OPTIONAL
+from trainspeed.spec.precisions import PRECISIONS
+from trainspeed.spec.registry import ModelRef
+from trainspeed.spec.switches import SWITCHES, Switch
+
+
+def obstacle(switch: Switch, config: Config, has_ranks: bool) -> str | None:
+    """Why a switch makes no sense for this case, on any device."""
+    if switch.name not in (framework := FRAMEWORKS[config.framework]).switches:
+        return f"is not available with {framework.title}"
+    if switch.needs_training and config.mode != "train":
+        return "needs --mode train"
+    if config.strategy == "fsdp" and not switch.works_with_fsdp:
+        return "does not go with --strategy fsdp, whose shards run on the plain eager path"
+    return switch.not_with_ranks if has_ranks else None
+
+
+def refused(switch: Switch, reason: str) -> InputError:
+    remedy = "drop it, or use --fast, which adapts to the device" if switch.in_fast else "drop it"
+    return InputError(f"{option(switch.name)} {reason}; {remedy}.")
+
+
+def _check_framework(config: Config, model: ModelRef) -> None:
+    framework = FRAMEWORKS[config.framework]
+
+    def lacking(what: str, remedy: str = "drop it") -> InputError:
+        return InputError(f"{what} is not available with {framework.title}; {remedy}, or use --framework torch.")
+
+    if not framework.runs(model):
+        raise lacking(model.name, f"take one of {framework.models}")
+    if config.precision and config.precision not in framework.precisions:
+        raise lacking(f"--precision {config.precision}", f"take one of {', '.join(framework.precisions)}")
+    for name in (*OPTIONAL, *SWITCHES):
+        is_used = (config.accumulation or 1) > 1 if name == "accumulation" else getattr(config, name)
+        if is_used and name not in (*framework.options, *framework.switches):
+            raise lacking(option(name))
+    for name in framework.always_on:
+        if getattr(config, name) is False:
+            raise lacking(option(f"no_{name}"))
+    if (config.procs or 1) > 1 and not framework.strategies:
+        raise lacking("--procs")
+    if config.strategy and config.strategy not in framework.strategies:
+        raise lacking(f"--strategy {config.strategy}")
+    if not config.device.startswith(("auto", *framework.devices)):
+        raise lacking(f"--device {config.device}", f"take {' or '.join(framework.devices)}")
+
+
+def check(config: Config, model: ModelRef, has_ranks: bool) -> None:
+    """Refuses all that can be refused without opening a device or loading the model."""
+    _check_framework(config, model)
+    for name in PARALLEL_ONLY:
+        if getattr(config, name) and not has_ranks:
+            raise InputError(f"{option(name)} needs several ranks; add --procs 2, or start the run with torchrun.")
+    for name, switch in SWITCHES.items():
+        if getattr(config, name) and (reason := obstacle(switch, config, has_ranks)):
+            raise refused(switch, reason)
+    if config.precision and PRECISIONS[config.precision].scales_loss:
+        if config.strategy == "fsdp":
+            raise InputError(f"--strategy fsdp does not go with {config.precision}'s loss scaling; use bf16, or ddp.")
+        if config.cuda_graph and config.fused_optimizer is False:
+            raise InputError(
+                f"--cuda-graph in {config.precision} needs the fused optimizer, the only one that skips an update "
+                "without waiting for the device; drop --no-fused-optimizer."
+            )
+
+
+def check_loader(config: Config) -> None:
+    if not (framework := FRAMEWORKS[config.framework]).has_loader:
+        able = " or ".join(name for name, other in FRAMEWORKS.items() if other.has_loader)
+        raise InputError(f"{framework.title} has no data loader to time; use --framework {able}.")

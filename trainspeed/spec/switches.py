@@ -1,0 +1,94 @@
+"""The on/off parts of a recipe. Flags, help, refusals, --fast, `tune`, keys, labels and printed code read this table.
+
+docs/architecture.md says how to add one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Switch:
+    # Its field in Config and in Run. The flag is the same with hyphens.
+    name: str
+    label: str
+    help: str
+    # Whether --fast turns it on, and whether `tune` tries it.
+    in_fast: bool = False
+    in_tune: bool = False
+    # It helps only in compiled code on a GPU, so --fast and `tune` choose it nowhere else.
+    pays_only_compiled: bool = False
+    needs_cuda: bool = False
+    needs_training: bool = False
+    # What the model must have, as in "finds no … in this model".
+    needs_in_model: str | None = None
+    # Why it does not work with several ranks, if it does not.
+    not_with_ranks: str | None = None
+    works_with_fsdp: bool = True
+    # Lines for one's own script, which have `model` at hand.
+    code: tuple[str, ...] = ()
+
+
+_TABLE = (
+    Switch(
+        "channels_last",
+        "channels-last",
+        "keep images and weights in NHWC order",
+        in_fast=True,
+        in_tune=True,
+        works_with_fsdp=False,
+        code=("model = model.to(memory_format=torch.channels_last)",),
+    ),
+    Switch(
+        "cudnn_benchmark",
+        "cuDNN autotuning",
+        "let cuDNN try its algorithms for each layer",
+        in_fast=True,
+        in_tune=True,
+        needs_cuda=True,
+        code=("torch.backends.cudnn.benchmark = True",),
+    ),
+    Switch(
+        "fused_optimizer",
+        "fused optimizer",
+        "update all weights in a few kernels",
+        in_fast=True,
+        in_tune=True,
+        needs_training=True,
+        works_with_fsdp=False,
+    ),
+    Switch(
+        "rewrite",
+        "rewritten layers",
+        "use faster forms of the stem, its pooling and attention, with the same maths",
+        in_fast=True,
+        in_tune=True,
+        pays_only_compiled=True,
+        needs_in_model="layer to rewrite",
+        works_with_fsdp=False,
+        code=("from trainspeed.measure.rewrites import compiler_options, rewrite", "model = rewrite(model)"),
+    ),
+    Switch(
+        "compile",
+        "compiled",
+        "run the forward pass and the loss under torch.compile",
+        in_fast=True,
+        in_tune=True,
+        works_with_fsdp=False,
+    ),
+    Switch(
+        "cuda_graph",
+        "CUDA graph",
+        "replay the whole step as one CUDA graph",
+        in_fast=True,
+        in_tune=True,
+        needs_cuda=True,
+        not_with_ranks="does not capture the communication between ranks",
+    ),
+)
+SWITCHES = {switch.name: switch for switch in _TABLE}
+
+# Where a stored run has no value for one of these, it is another tool's figure, and the value is unknown.
+# Where it has none for any other switch, it was stored before that switch existed, and the switch was off.
+FIRST_SWITCHES = ("channels_last", "cudnn_benchmark", "fused_optimizer", "rewrite", "compile", "cuda_graph")

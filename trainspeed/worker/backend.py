@@ -1,0 +1,42 @@
+"""What a framework's worker must answer. `protocol` describes the requests."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from trainspeed import protocol
+from trainspeed.machine import Machine
+
+
+class Backend(ABC):
+    """Each framework has a subclass named `Backend` in `worker/NAME/backend.py`, beside a function `preload`.
+
+    It adds methods for the other requests as far as its row in `spec/frameworks.py` promises: `join` and `time_links`
+    for ranks, `LoaderRequests` for a loader, `profile` for --profile, and `trace` for `tune`.
+    """
+
+    @abstractmethod
+    def open(self, request: protocol.Open) -> Machine: ...
+
+    @abstractmethod
+    def inspect(self, request: protocol.Inspect) -> protocol.Counts: ...
+
+    @abstractmethod
+    def first_loss(self, request: protocol.FirstLoss) -> float: ...
+
+    @abstractmethod
+    def prepare(self, request: protocol.Prepare) -> protocol.Prepared: ...
+
+    @abstractmethod
+    def time_block(self, request: protocol.TimeBlock) -> protocol.BlockTime: ...
+
+    @abstractmethod
+    def finish(self, request: protocol.Finish) -> protocol.Finished: ...
+
+    def busy_time(self, request: protocol.BusyTime) -> float | None:
+        """Without a profiler, the backlog alone says what limited the run."""
+        return None
+
+    def progress(self) -> int:
+        """A count that a rank which hangs lets fall behind the others'. Another thread asks for it."""
+        return 0

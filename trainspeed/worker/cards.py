@@ -1,0 +1,40 @@
+"""Which GPU a worker takes, and what an NVIDIA card can do, whatever the framework."""
+
+from __future__ import annotations
+
+from trainspeed.errors import InputError
+from trainspeed.machine import Device
+from trainspeed.protocol import Seat
+from trainspeed.spec.precisions import BF16, FP16
+
+NO_GPU = "no GPU or GPU driver was found"
+
+
+def index(wanted: str, count: int, seat: Seat | None) -> int:
+    """Of `count` visible GPUs. Ranks take those that `wanted` lists, or consecutive ones from the first."""
+    listed = [int(number) for number in wanted.partition(":")[2].split(",") if number] or [0]
+    if max(listed) >= count:
+        usable = ", ".join(f"cuda:{number}" for number in range(count))
+        raise InputError(f"Cannot use --device {wanted}: only {usable} can be used. `doctor` lists the devices.")
+    if seat is None:
+        return listed[0]
+    if len(listed) == 1:
+        listed = list(range(listed[0], count))
+    if len(listed) < seat.local_size:
+        ranks = seat.local_size
+        raise InputError(f"{ranks} ranks need {ranks} GPUs, and there are {len(listed)}; ranks cannot share one.")
+    return listed[seat.local_rank]
+
+
+def fall_back(wanted: str, reason: str) -> tuple[None, str]:
+    """No card, with the reason. Only `auto` may end on the CPU."""
+    if wanted != "auto":
+        raise InputError(f"Cannot use --device {wanted}: {reason}. `doctor` lists the devices.")
+    return None, reason
+
+
+def nvidia(name: str, memory_bytes: int, major: int, minor: int, processors: int, uuid: str | None) -> Device:
+    since_ampere = major >= 8
+    half = BF16.name if since_ampere else FP16.name
+    arch = f"sm_{major}{minor}"
+    return Device(name, "cuda", memory_bytes, arch, processors, half=half, has_tf32=since_ampere, uuid=uuid)

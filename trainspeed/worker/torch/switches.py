@@ -1,0 +1,32 @@
+"""The switches that change the model before its first step. `step` applies them in this order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sized
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from trainspeed.accelerate import rewrites
+
+
+class ModelChange(NamedTuple):
+    apply: Callable[[nn.Module], object]
+    # The parts of a model that it would change, for a switch with `needs_in_model`.
+    targets: Callable[[nn.Module], Sized] | None = None
+
+
+def _channels_last(model: nn.Module) -> None:
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+MODEL_CHANGES = {
+    "rewrite": ModelChange(rewrites.rewrite, rewrites.candidates),
+    "channels_last": ModelChange(_channels_last),
+}
+
+
+def idle(model: nn.Module) -> frozenset[str]:
+    """The switches that would find nothing to change."""
+    return frozenset(name for name, change in MODEL_CHANGES.items() if change.targets and not change.targets(model))
