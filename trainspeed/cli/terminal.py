@@ -15,7 +15,7 @@ from rich.text import Text
 from trainspeed.names import printable
 
 UNLIMITED_WIDTH = 10_000
-GAP, NARROWEST_NAME, NARROWEST_TEXT = 2, 12, 30
+GAP, NARROWEST_NAME, NARROWEST_TEXT = 2, 13, 30
 
 
 def console(*, stderr: bool = False) -> Console:
