@@ -150,6 +150,7 @@ class Run:
     trainspeed_version: str | None = None
 
     unit: str | None = None
+    checkpointing: bool | None = None
 
     samples: tuple[Sample, ...] = field(default=(), repr=False)
     details: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)

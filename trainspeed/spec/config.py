@@ -115,6 +115,7 @@ class Config:
     label: str | None = None
     price_per_hour: float | None = None
     framework: str = "torch"
+    checkpointing: bool | None = None
 
     def __post_init__(self) -> None:
         self._check_values()

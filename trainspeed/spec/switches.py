@@ -86,6 +86,14 @@ _TABLE = (
         needs_cuda=True,
         not_with_ranks="does not capture the communication between ranks",
     ),
+    Switch(
+        "checkpointing",
+        "checkpointing",
+        "save memory by running the model's repeated blocks again in the backward pass; not part of --fast",
+        needs_training=True,
+        needs_in_model="repeated block",
+        code=("from trainspeed.accelerate.checkpointing import checkpoint_blocks", "model = checkpoint_blocks(model)"),
+    ),
 )
 SWITCHES = {switch.name: switch for switch in _TABLE}
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from trainspeed.accelerate import rewrites
+from trainspeed.accelerate import checkpointing, rewrites
 
 
 class ModelChange(NamedTuple):
@@ -24,6 +24,7 @@ def _channels_last(model: nn.Module) -> None:
 MODEL_CHANGES = {
     "rewrite": ModelChange(rewrites.rewrite, rewrites.candidates),
     "channels_last": ModelChange(_channels_last),
+    "checkpointing": ModelChange(checkpointing.checkpoint_blocks, checkpointing.repeated_blocks),
 }
 
 
