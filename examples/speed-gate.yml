@@ -1,8 +1,11 @@
 # For .github/workflows/ of a project whose pull requests must not slow training down.
-# It expects a runner with a GPU and with trainspeed installed.
+# It expects a runner with a GPU, trainspeed and your project's dependencies.
+# MODEL is a model file in your repository that builds your model from your own modules: see docs/gate.md.
 name: Speed gate
 
-on: pull_request
+on:
+  pull_request:
+    types: [opened, synchronize, reopened, labeled, unlabeled]
 
 permissions:
   contents: read
@@ -13,25 +16,16 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          ref: ${{ github.event.pull_request.base.sha }}
-          path: old
-      - uses: actions/checkout@v4
-        with:
-          path: new
-      - name: Install both versions
+          fetch-depth: 0
+      - name: Compare with the base branch
+        env:
+          MODEL: benchmarks/speed_model.py
+          BATCH: 64
+          SECONDS_PER_CASE: 300
+          BASE: ${{ github.event.pull_request.base.sha }}
+          # Give a pull request this label when it is meant to change what the model computes.
+          WAIVER: ${{ contains(github.event.pull_request.labels.*.name, 'changes-the-maths') && '--no-loss-check' || '' }}
+        # Status 3 is inconclusive, and fails too: an unmeasured change is not a pass.
         run: |
-          for side in old new; do
-            python3 -m venv "$side-env"
-            "$side-env/bin/pip" install torch torchvision "./$side"
-          done
-      - name: Compare
-        run: |
-          status=0
-          trainspeed ab -m ResNet50 -b 64,16 --no-save --format markdown \
-            --baseline python=old-env/bin/python --candidate python=new-env/bin/python \
-            >> "$GITHUB_STEP_SUMMARY" || status=$?
-          if [ "$status" = 3 ]; then
-            echo "::warning::The speed gate was inconclusive; raise --max-time or quieten the runner."
-          else
-            exit "$status"
-          fi
+          trainspeed ab -m "$MODEL" -b "$BATCH" --baseline "rev=$BASE" $WAIVER \
+            --max-time "$SECONDS_PER_CASE" --no-save --format markdown >> "$GITHUB_STEP_SUMMARY"

@@ -52,7 +52,7 @@ def cli(launcher, monkeypatch, capsys):
     real = workers.Launcher
 
     def shared_launcher(python=None, framework="torch", environment=None, **options):
-        if python or framework != "torch" or environment or options.get("debug"):
+        if python or framework != "torch" or environment or options.get("debug") or options.get("folder"):
             return real(python, framework, environment, **options)
         return contextlib.nullcontext(launcher)
 

@@ -74,6 +74,15 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Imports:
+    """What a model has imported: hashes of the user's own modules and of installed ones, and the former's paths."""
+
+    local_digest: str | None = None
+    installed_digest: str | None = None
+    local_files: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Counts:
     input_size: int
     params: int
@@ -88,6 +97,7 @@ class Counts:
     idle_switches: frozenset[str] = frozenset()
     # As the model file leaves it, before any recipe.
     setup: Setup = Setup()
+    imports: Imports = field(default_factory=Imports)
 
 
 @dataclass(frozen=True)
@@ -178,7 +188,7 @@ class Profile(Request[Profiled]):
 
 @dataclass(frozen=True)
 class FirstLoss(Request[float]):
-    """`nudge` first changes each weight at random by about that share."""
+    """`nudge` first changes each weight at random by about that share. `seed` drives all that is random."""
 
     plan: Plan
     start_file: str

@@ -12,6 +12,7 @@ from trainspeed.errors import InputError
 from trainspeed.jobs import loader_case
 from trainspeed.jobs.ab import comparison, gate
 from trainspeed.jobs.ab.comparison import Comparison
+from trainspeed.jobs.ab.revisions import Checkouts
 from trainspeed.jobs.ab.sides import Side
 from trainspeed.jobs.launch.ranks import under_torchrun
 from trainspeed.report import verdicts
@@ -26,9 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the comparison")
     add = group.add_argument
     add("--baseline", metavar="KEY=VALUE,…", help="options and VARIABLES of this side, over the common options")
-    add("--candidate", metavar="KEY=VALUE,…", help="such as precision=bf16,compile=on or python=new/bin/python")
+    add(
+        "--candidate",
+        metavar="KEY=VALUE,…",
+        help="such as precision=bf16,compile=on, rev=main or python=new/bin/python",
+    )
     add("--min-ratio", type=options.listed(options.real), metavar="X", help="one, or one per case (default: 0.95)")
     add("--max-ms", type=options.real, metavar="X", help="the candidate's step must also be this short")
+    add("--no-loss-check", dest="loss_check", action="store_false", default=None, help="the maths is meant to differ")
     add("--max-time", type=options.real, metavar="S", help="each case's whole budget (default: 120)")
     add("--warmup", type=options.whole, metavar="N", help="untimed steps in each process (default: adaptive)")
     add("--suite", metavar="FILE", help="a TOML file of cases")
@@ -65,20 +71,26 @@ def _live(args: argparse.Namespace, matches: list[ab_cases.Match], outcome: Outc
     with contextlib.ExitStack() as stack:
         display, launchers = stack.enter_context(ProgressDisplay()), dict[Any, Launcher]()
 
+        checkouts = stack.enter_context(contextlib.closing(Checkouts()))
+        pairs = [(match.baseline, match.candidate) for match in matches]
+        for index, (baseline, candidate) in enumerate(pairs):
+            if baseline.revision or candidate.revision:
+                pairs[index] = baseline.in_tree(checkouts), candidate.in_tree(checkouts)
+
         def launcher_for(side: Side) -> Launcher:
-            key = (side.python, *sorted(side.environment.items()))
+            key = (side.python, side.tree, *sorted(side.environment.items()))
             if key not in launchers:
-                launchers[key] = stack.enter_context(
-                    Launcher(side.python, environment=side.environment, debug=args.debug)
-                )
+                environment, folder = dict(side.environment), None
+                if side.tree:
+                    environment["PYTHONPATH"], folder = side.tree.python_path(environment), side.tree.working_folder()
+                launcher = Launcher(side.python, environment=environment, debug=args.debug, folder=folder)
+                launchers[key] = stack.enter_context(launcher)
             return launchers[key]
 
         display.is_terse = True
-        for number, match in enumerate(matches, 1):
+        for number, (match, sides) in enumerate(zip(matches, pairs, strict=True), 1):
             display.title = f"[{number}/{len(matches)}]"
-            result = comparison.compare(
-                match.baseline, match.candidate, match.gate, match.budget_s, launcher_for, display
-            )
+            result = comparison.compare(*sides, match.gate, match.budget_s, launcher_for, display)
             display.clear()
             for run in (result.baseline, result.candidate):
                 outcome.save(run)

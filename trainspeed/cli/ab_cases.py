@@ -17,7 +17,7 @@ from trainspeed.jobs.ab.sides import Side
 from trainspeed.spec.config import WEEK, Config, check_real
 
 BUDGET_S = 120.0
-SIDE_KEYS = {*sweep.FIELDS, *sides.LOADER_KEYS, "python"}
+SIDE_KEYS = {*sweep.FIELDS, *sides.LOADER_KEYS, "python", "rev"}
 LISTS = (*sweep.AXES, "workers")
 _TYPES = {f.name: str(f.type).removesuffix(" | None") for f in fields(Config)} | {"workers": "int"}
 _SWITCH = dict.fromkeys(["on", "true", "yes", "1"], True) | dict.fromkeys(["off", "false", "no", "0"], False)
@@ -76,6 +76,7 @@ def _is_loader(settings: Mapping[str, Any]) -> bool:
 def _expand(settings: dict[str, Any]) -> list[Match]:
     own = [parse_side(settings.pop(name, "")) for name in ("baseline", "candidate")]
     ratios, max_ms = settings.pop("min_ratio", Gate.min_ratio), settings.pop("max_ms", None)
+    loss_check = settings.pop("loss_check", True)
     check_real("--max-time", budget_s := settings.pop("max_time", BUDGET_S), WEEK)
     cases = sweep.combinations(settings, LISTS)
     ratios = ratios if isinstance(ratios, list) else [ratios]
@@ -87,7 +88,7 @@ def _expand(settings: dict[str, Any]) -> list[Match]:
         Match(
             _side("baseline", case, own[0]),
             _side("candidate", case, own[1]),
-            Gate(ratios[index % len(ratios)], max_ms),
+            Gate(ratios[index % len(ratios)], max_ms, loss_check),
             budget_s,
             None if _is_loader(case) else case["model"],
         )
@@ -103,7 +104,7 @@ def _overridden(settings: dict[str, Any], given: dict[str, Any]) -> list[Match]:
 
 
 def matches(args: argparse.Namespace) -> list[Match]:
-    names = ("baseline", "candidate", "min_ratio", "max_ms", "python", *sides.LOADER_KEYS)
+    names = ("baseline", "candidate", "min_ratio", "max_ms", "loss_check", "python", *sides.LOADER_KEYS)
     given = options.settings(args) | {name: value for name in names if (value := getattr(args, name)) is not None}
     if args.suite is None:
         return _expand(given)

@@ -15,7 +15,7 @@ UNRANKED_FLAGS = ("implausible", "batch_uncertain")
 POOL_COLUMNS = (
     *KEY_COLUMNS,
     *("id", "created_at", "label", "source", "status", "flags", "unit"),
-    *("pair_id", "side", "ratio_low", "ratio_high", "verdict"),
+    *("pair_id", "side", "ratio", "ratio_low", "ratio_high", "verdict"),
     *("step_time_s", "ci_low_s", "ci_high_s", "throughput", "peak_memory_bytes"),
 )
 

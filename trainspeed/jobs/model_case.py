@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from trainspeed import privacy, protocol
 from trainspeed.errors import InputError, UnusableMachine
@@ -22,6 +23,8 @@ from trainspeed.spec import refusals, registry
 from trainspeed.spec.config import Config, option
 from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.spec.plan import Plan
+
+Result = TypeVar("Result")
 
 
 def check(config: Config) -> registry.ModelRef:
@@ -65,6 +68,10 @@ class ModelCase(Case[ModelSession]):
         """Final once `decide` or `start` has seen the device, unless a part falls back."""
         return self.planner.decide(self.config, self.fallbacks)
 
+    @property
+    def counts(self) -> protocol.Counts:
+        return count(self.config, self.launcher, self.observer)
+
     def decide(self, machine: Machine | None = None) -> Plan:
         """The plan, without running it. A known machine spares opening its device."""
         if machine:
@@ -79,7 +86,7 @@ class ModelCase(Case[ModelSession]):
         return run_record.key(self.planner.as_run(self.planner.decide(self.config, failed)), self.planner.machine)
 
     def _count(self) -> None:
-        self.planner.counts = counts = count(self.config, self.launcher, self.observer)
+        self.planner.counts = counts = self.counts
         if self.config.batch_size < counts.min_batch:
             raise InputError(
                 f"{self.model.name} cannot run batch 1 at size {counts.input_size} in mode {self.config.mode}: "
@@ -106,21 +113,29 @@ class ModelCase(Case[ModelSession]):
         return session
 
     def start(self) -> ModelSession:
-        """Parts that only --fast asked for are dropped if they fail."""
+        return self.with_fallbacks(self._start)
+
+    def _start(self) -> ModelSession:
+        self._setup = None
+        session = self._open()
+        try:
+            session.prepare(self.plan, self.start_file)
+            self._setup = session.setup
+            session.warm_up()
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+    def with_fallbacks(self, attempt: Callable[[], Result]) -> Result:
+        """Parts that only --fast asked for are dropped if they fail, and the attempt is made again."""
         while True:
-            self._setup = None
-            session = self._open()
             try:
-                session.prepare(self.plan, self.start_file)
-                self._setup = session.setup
-                session.warm_up()
-            except BaseException as error:
-                session.close()
-                if not (isinstance(error, WorkerFault) and error.part):
+                return attempt()
+            except WorkerFault as fault:
+                if not fault.part:
                     raise
-                self._fall_back(error.part, error)
-            else:
-                return session
+                self._fall_back(fault.part, fault)
 
     def _fall_back(self, part: str, fault: WorkerFault) -> None:
         name = f"--precision {self.plan.recipe.precision}" if part == "precision" else option(part)

@@ -15,7 +15,7 @@ from trainspeed.spec.config import Config
 from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.spec.plan import Layout, Plan, Recipe, Workload
 from trainspeed.spec.precisions import BF16, FP32, PRECISIONS, STOCK, TF32, Precision
-from trainspeed.spec.registry import ModelRef
+from trainspeed.spec.registry import ModelRef, with_imports
 from trainspeed.spec.switches import SWITCHES, Switch
 
 
@@ -90,7 +90,7 @@ class Planner:
     def _workload(self, config: Config) -> Workload:
         counts = self.counts
         return Workload(
-            self.model,
+            with_imports(self.model, counts.imports.local_digest) if counts else self.model,
             config.mode,
             config.batch_size,
             input_size=counts.input_size if counts else config.input_size or self.model.size or 0,

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainspeed.errors import InputError
 from trainspeed.jobs.launch.workers import Launcher, WorkerFault
-from trainspeed.jobs.model_case import ModelCase, count, measure
+from trainspeed.jobs.model_case import ModelCase, measure
 from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.record import Run
 from trainspeed.spec import registry
@@ -86,7 +86,7 @@ def largest_batch(config: Config, launcher: Launcher, observer: Observer = SILEN
     if plan.recipe.has("compile"):
         observer.notice("Searching without --compile, which would compile anew for each batch size tried.")
         config = replace(config, compile=False)
-    smallest, limit = count(config, case.launcher).min_batch, WHOLE_LIMITS["batch_size"][1]
+    smallest, limit = case.counts.min_batch, WHOLE_LIMITS["batch_size"][1]
     fits, fails, batch = smallest - 1, limit + 1, config.batch_size
     while fails - fits > 1:
         fault = _fits(replace(config, batch_size=batch), launcher, observer)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from urllib.parse import quote
 from xml.etree import ElementTree
 
+from trainspeed.compare import pairs
 from trainspeed.jobs.ab.comparison import Comparison
 from trainspeed.names import printable
 from trainspeed.record import Run, comparison_key
@@ -115,7 +116,9 @@ def comment(results: Sequence[Comparison]) -> str:
             lines += [f"GPU Name: {_plain(device)}", ""]
         mark, baseline_s, candidate_s = MARKS[result.verdict], result.baseline.step_time_s, result.candidate.step_time_s
         if result.ratio and baseline_s and candidate_s:
-            ratio = f"{result.ratio.value:.2f} (= {1000 * baseline_s:.3f}ms / {1000 * candidate_s:.3f}ms)"
+            work = pairs.work(result.baseline.row(), result.candidate.row())
+            samples = "" if work == 1 else f" x {work:g} the samples"
+            ratio = f"{result.ratio.value:.2f} (= {1000 * baseline_s:.3f}ms / {1000 * candidate_s:.3f}ms{samples})"
             spread = f", interval {text}" if (text := _interval(result)) else ""
             lines += [_timing(result.candidate), _timing(result.baseline)]
             lines += [f"{mark} Relative speed: {ratio}{spread}, {result.verdict}"]

@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import runpy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -79,13 +79,23 @@ def is_file(text: str) -> bool:
     return text.casefold().endswith(".py") or "/" in text or "\\" in text
 
 
+def file_content(path: Path) -> bytes:
+    """The same file checked out on Windows is the same code."""
+    return path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+
+
+def with_imports(model: ModelRef, local_digest: str | None) -> ModelRef:
+    """A user's model is its file and the local modules that it imports."""
+    if not (model.content_hash and local_digest):
+        return model
+    return replace(model, content_hash=hashlib.sha256(f"{model.content_hash}{local_digest}".encode()).hexdigest()[:16])
+
+
 def _user_file(path: Path) -> ModelRef:
     try:
-        content = path.read_bytes()
+        content = file_content(path)
     except OSError as error:
         raise InputError(f"Cannot read the model file {path}: {error.strerror}. Check the path.") from error
-    # The same file checked out on Windows is the same workload.
-    content = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
     return ModelRef(path.name, str(path.resolve()), content_hash=hashlib.sha256(content).hexdigest()[:16])
 
 

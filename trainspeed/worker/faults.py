@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from trainspeed.errors import InputError
 from trainspeed.protocol import Fault
 
+WAIVER = "If that is meant, add --no-loss-check"
+OTHER_SHAPES = f"Its layers or its batch have other shapes than the baseline's, so it is another model. {WAIVER}"
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc|allocate failed"
     r"|_ALLOC_FAILED|ALLOCATION_FAILED|RESOURCE_EXHAUSTED|OUT_OF_(DEVICE|HOST)_MEMORY|Invalid buffer size",

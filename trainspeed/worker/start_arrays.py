@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trainspeed.worker.faults import NotTrained
+from trainspeed.worker.faults import OTHER_SHAPES, NotTrained
 
 
 def exchange(file: str, state: Mapping[str, Any], batch: Sequence[Any], rank: int) -> list[tuple[Any, np.ndarray]]:
@@ -25,6 +25,6 @@ def exchange(file: str, state: Mapping[str, Any], batch: Sequence[Any], rank: in
     with np.load(file) as stored:
         shared = [stored[f"arr_{index}"] for index in range(len(stored))]
     if [tuple(tensor.shape) for tensor in own] != [array.shape for array in shared]:
-        raise NotTrained("Its layers have other shapes than the baseline's, so the sides do not run the same model")
+        raise NotTrained(OTHER_SHAPES)
     # The other ranks keep batches of their own.
     return list(zip(weights if rank else own, shared, strict=False))

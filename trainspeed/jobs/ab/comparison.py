@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from trainspeed import summary
+from trainspeed.compare import pairs as paired
 from trainspeed.jobs.ab import first_loss
 from trainspeed.jobs.ab.gate import FEWEST_PAIRS, Gate
 from trainspeed.jobs.ab.sides import Side
@@ -26,6 +27,11 @@ from trainspeed.stats import Estimate
 SIDES = ("baseline", "candidate")
 # The processes differ more than their blocks do, so many short pairs beat a few long ones.
 PAIR_S = 2.0
+PER_SAMPLE = "The sides' steps hold different numbers of samples, so the relative speed is per sample."
+SAME = (
+    "Both sides ran the same code, with the same settings and library versions, so this compares nothing. "
+    "To gate your own project, name its model file with -m, and give --baseline rev=BRANCH."
+)
 
 
 @dataclass
@@ -50,6 +56,7 @@ class Comparison:
                 "verdict": self.verdict,
                 "error": self.error,
                 "pairs": self.pairs,
+                "notes": self.notes,
                 "baseline_id": self.baseline.id,
                 "baseline_step_time_s": self.baseline.step_time_s,
             }
@@ -71,6 +78,11 @@ def _blaming(side: int) -> Iterator[None]:
         raise _SideFault(side, fault) from fault
 
 
+def _what_runs(case: ModelCase) -> object:
+    machine = case.planner.machine
+    return case.key(), case.counts.imports.installed_digest, machine.software, machine.host, machine.device
+
+
 class _Pairs:
     """The pairs of processes that one comparison has timed."""
 
@@ -80,27 +92,42 @@ class _Pairs:
         self.sessions: list[list[Session]] = [[], []]
         self.times: list[tuple[float, float]] = []
         self.both_fit = True
-        self.doubt: str | None = None
+        self.notes: list[str] = []
 
-    def check_first_losses(self, folder: str) -> None:
-        """Where both run the same model, they get the same weights and batch, and must give the same loss."""
+    def check(self, gate: Gate, folder: str) -> None:
+        """Before any timing: do the sides run the code that was meant, and do they compute the same thing?"""
+        self.notes += [note for side in self.sides for note in side.notes]
         cases = [case for case in self.cases if isinstance(case, ModelCase)]
         if len(cases) < 2:
+            self.notes.append("First losses were not compared: a data loader has none.")
+            if self.sides[0] == self.sides[1]:
+                self.notes.append("Both sides ran the same loader with the same settings, so this compares nothing.")
             return
         for side, case in enumerate(cases):
             with _blaming(side):
                 case.decide()
-        if not first_loss.is_one_workload(cases):
-            return
+            self.sides[side].check_imports(case.counts.imports.local_files)
+        if self.sides[0].environment == self.sides[1].environment and _what_runs(cases[0]) == _what_runs(cases[1]):
+            self.notes.append(SAME)
+        if reason := first_loss.why_not(cases) if gate.loss_check else "--no-loss-check was given":
+            self.notes.append(f"First losses were not compared: {reason}.")
+        else:
+            self._check_first_losses(cases, folder)
+
+    def _check_first_losses(self, cases: list[ModelCase], folder: str) -> None:
+        """Both get the same weights and batch, and must give the same loss."""
         self.observer.phase("Comparing first losses")
         as_torch = all(FRAMEWORKS[case.config.framework].reads_torch_files for case in cases)
         losses = []
         for side, case in enumerate(cases):
             case.start_file = os.path.join(folder, "start" if as_torch else "start.npz")
             with _blaming(side):
-                losses.append(first_loss.of(case))
+                losses.append(first_loss.of(case, cases))
         with _blaming(1):
-            self.doubt = first_loss.judge(cases, losses)
+            self.notes += filter(None, [first_loss.judge(cases, losses)])
+        if cases[0].config.batch_size != cases[1].config.batch_size:  # The shared batch suits only one of them.
+            for case in cases:
+                case.start_file = None
 
     def add(self, pair_s: float) -> None:
         first, second = (0, 1) if len(self.times) % 2 == 0 else (1, 0)
@@ -172,29 +199,29 @@ def compare(
     deadline = time.monotonic() + budget_s
     pairs = _Pairs([baseline, candidate], [launcher_for(baseline), launcher_for(candidate)], observer)
     verdict, pair_cost_s = "inconclusive", 0.0
+    work = candidate.samples_per_step / baseline.samples_per_step
     try:
         with tempfile.TemporaryDirectory(prefix="trainspeed-") as folder:
-            pairs.check_first_losses(folder)
+            pairs.check(gate, folder)
             while not pairs.times or (verdict == "inconclusive" and time.monotonic() + pair_cost_s < deadline):
                 began = time.monotonic()
                 pairs.add(min(PAIR_S, budget_s / 20))
                 # The first pair may have compiled, so it is no guide to the next.
                 pair_cost_s = time.monotonic() - began if len(pairs.times) > 1 else 0.0
-                ratio, verdict = gate.judge(pairs.times)
+                ratio, verdict = gate.judge(pairs.times, work)
     except _SideFault as error:
         runs = [run.sealed() for run in pairs.failed_runs(error)]
-        return Comparison(runs[0], runs[1], gate, "fail", error=f"The {SIDES[error.side]}: {runs[error.side].error}")
+        cause = f"The {SIDES[error.side]}: {runs[error.side].error}"
+        return Comparison(runs[0], runs[1], gate, "fail", error=cause, notes=pairs.notes)
     first, second = pairs.runs("max_time" if verdict == "inconclusive" else "verdict")
     second = replace(second, ratio=ratio.value, ratio_low=ratio.low, ratio_high=ratio.high, verdict=verdict)
-    result = Comparison(first.sealed(), second.sealed(), gate, verdict, ratio, len(pairs.times))
-    if pairs.doubt:
-        result.notes.append(pairs.doubt)
+    result = Comparison(first.sealed(), second.sealed(), gate, verdict, ratio, len(pairs.times), notes=pairs.notes)
     if not pairs.both_fit:
         result.notes.append("Both sides do not fit in memory at once, so whole processes took turns.")
     if len(pairs.times) < FEWEST_PAIRS:
         result.notes.append(f"A verdict needs {FEWEST_PAIRS} pairs of processes; raise --max-time.")
-    if first.samples_per_step != second.samples_per_step:
-        result.notes.append("The sides' steps hold different numbers of samples, and the ratio is of step times.")
+    if work != 1:
+        result.notes.append(PER_SAMPLE)
     return result
 
 
@@ -203,16 +230,19 @@ def compare_stored(baseline: Run, candidate: Run, gate: Gate) -> Comparison:
     if not baseline.step_time_s or not candidate.step_time_s:
         broken = candidate if baseline.step_time_s else baseline
         return Comparison(baseline, candidate, gate, "fail", error=f"Run {broken.id} ended as {broken.status}.")
-    low = baseline.ci_low_s and candidate.ci_high_s and baseline.ci_low_s / candidate.ci_high_s
-    high = baseline.ci_high_s and candidate.ci_low_s and baseline.ci_high_s / candidate.ci_low_s
+    rows = baseline.row(), candidate.row()
+    work = paired.work(*rows)
     if baseline.pair_id and baseline.pair_id == candidate.pair_id and baseline.side != candidate.side:
-        # Their own interval allows for having stopped early.
-        low, high = candidate.ratio_low, candidate.ratio_high
-        if baseline.ratio_low and baseline.ratio_high:
-            low, high = 1 / baseline.ratio_high, 1 / baseline.ratio_low
-    ratio = Estimate(baseline.step_time_s / candidate.step_time_s, low, high)
+        ratio = paired.with_own_interval(*rows)  # which allows for having stopped early
+    else:
+        low = baseline.ci_low_s and candidate.ci_high_s and work * baseline.ci_low_s / candidate.ci_high_s
+        high = baseline.ci_high_s and candidate.ci_low_s and work * baseline.ci_high_s / candidate.ci_low_s
+        ratio = Estimate(paired.relative_speed(*rows), low, high)
     verdict = gate.verdict(ratio, Estimate(candidate.step_time_s, candidate.ci_low_s, candidate.ci_high_s))
     result = Comparison(baseline, candidate, gate, verdict, ratio)
+    result.notes.append("First losses were not compared: that needs a live `ab`.")
+    if work != 1:
+        result.notes.append(PER_SAMPLE)
     if min(baseline.repeats or 1, candidate.repeats or 1) < 2:
         result.notes.append("A run of one process flatters its interval, or has none. A live `ab` is safer.")
     return result

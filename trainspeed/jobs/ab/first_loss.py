@@ -10,20 +10,29 @@ from trainspeed.jobs.launch.workers import Launcher, WorkerFault
 from trainspeed.jobs.model_case import ModelCase
 from trainspeed.spec.plan import Layout
 from trainspeed.spec.precisions import FP32, STOCK
+from trainspeed.worker.faults import WAIVER
 
 DRAWS, MARGIN = 3, 3
 # A fresh model's output in `infer` may be 1e-14, which a precision that needs loss scaling cannot hold.
 SMALLEST_SCALED = 1e-4
 
 
-def is_one_workload(cases: Sequence[ModelCase]) -> bool:
-    workloads = (case.plan.workload for case in cases)
-    return len({(w.model, w.batch_size, w.input_size, w.num_classes, w.mode) for w in workloads}) == 1
+def why_not(cases: Sequence[ModelCase]) -> str | None:
+    """Why the losses cannot be compared. Two files of one name count as two versions of one model."""
+    first, second = (case.plan.workload for case in cases)
+    is_a_copy = first.model.content_hash and first.model.content_hash == second.model.content_hash
+    if first.model.name != second.model.name and not is_a_copy:
+        return "the sides run different models"
+    if (first.input_size, first.num_classes) != (second.input_size, second.num_classes):
+        return "the sides' sizes or classes differ"
+    return "the sides' modes differ" if first.mode != second.mode else None
 
 
-def _request(case: ModelCase) -> protocol.FirstLoss:
+def _request(case: ModelCase, cases: Sequence[ModelCase]) -> protocol.FirstLoss:
+    """In one process, and at the smaller of the two batches."""
     assert case.start_file
-    return protocol.FirstLoss(case.plan.alone().with_recipe(case.plan.recipe.precision), case.start_file)
+    batch_size = min(each.config.batch_size for each in cases)
+    return protocol.FirstLoss(case.plan.alone().with_batch(batch_size), case.start_file)
 
 
 def _ask(case: ModelCase, launcher: Launcher, requests: Sequence[protocol.FirstLoss]) -> list[float]:
@@ -33,8 +42,8 @@ def _ask(case: ModelCase, launcher: Launcher, requests: Sequence[protocol.FirstL
         return [worker.call(request, case.observer.progress) for request in requests]
 
 
-def of(case: ModelCase) -> float:
-    return _ask(case, case.launcher, [_request(case)])[0]
+def of(case: ModelCase, cases: Sequence[ModelCase]) -> float:
+    return case.with_fallbacks(lambda: _ask(case, case.launcher, [_request(case, cases)])[0])
 
 
 def _rounding(case: ModelCase) -> float:
@@ -44,13 +53,17 @@ def _rounding(case: ModelCase) -> float:
 
 
 def _moved_by_rounding(cases: Sequence[ModelCase]) -> float:
-    """A deep ResNet at a small batch magnifies rounding errors, to 10% of its loss and more."""
+    """A deep ResNet at a small batch magnifies rounding errors, to 10% of its loss and more.
+
+    Randomness that could not be turned off shows here too.
+    """
     case = next((case for case in cases if case.config.framework == "torch"), cases[0])
-    request, launcher = _request(case), case.launcher
+    request, launcher = _request(case, cases), case.launcher
+    request = replace(request, plan=request.plan.with_recipe(request.plan.recipe.precision))
     with Launcher() as own:
         if case.config.framework != "torch":  # This interpreter's PyTorch stands in.
             request, launcher = replace(request, plan=replace(request.plan, layout=Layout(device="cpu"))), own
-        nudges = [replace(request, nudge=max(map(_rounding, cases)), seed=seed) for seed in range(DRAWS)]
+        nudges = [replace(request, nudge=max(map(_rounding, cases)), seed=seed) for seed in range(1, DRAWS + 1)]
         loss, *nudged = _ask(case, launcher, [request, *nudges])
     return max(abs(other - loss) for other in nudged)
 
@@ -66,7 +79,7 @@ def judge(cases: Sequence[ModelCase], losses: Sequence[float]) -> str | None:
     if gap <= MARGIN * (moved := _moved_by_rounding(cases)):
         return (
             f"The first losses, {losses[0]:.6g} and {losses[1]:.6g}, prove little: at this batch and size rounding "
-            f"alone moves the model's by {moved:.2g}."
+            f"or randomness alone moves the model's by {moved:.2g}."
         )
     cause = f"Its first loss is {losses[1]:.6g} and the baseline's {losses[0]:.6g}, over {tolerance:g} apart"
-    raise WorkerFault("invalid", f"{cause}, so the sides do not compute the same thing")
+    raise WorkerFault("invalid", f"{cause}, so the sides do not compute the same thing. {WAIVER}")

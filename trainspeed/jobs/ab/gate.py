@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from trainspeed import stats
+from trainspeed.errors import InputError
 from trainspeed.spec.config import check_real
 from trainspeed.stats import Estimate
 
@@ -40,11 +41,14 @@ def _at_least(low: float | None, high: float | None, limit: float) -> str:
 class Gate:
     min_ratio: float = 0.95
     max_ms: float | None = None
+    loss_check: bool = True
 
     def __post_init__(self) -> None:
         check_real("--min-ratio", self.min_ratio, 1000)
         if self.max_ms is not None:
             check_real("--max-ms", self.max_ms, 1e9)
+        if not isinstance(self.loss_check, bool):
+            raise InputError(f"loss_check must be true or false, not {self.loss_check!r}.")
 
     def verdict(self, ratio: Estimate, candidate_s: Estimate) -> str:
         verdicts = [_at_least(ratio.low, ratio.high, self.min_ratio)]
@@ -53,7 +57,7 @@ class Gate:
             verdicts.append(_at_least(low, high, -self.max_ms))
         return worst(verdicts)
 
-    def judge(self, pairs: Sequence[tuple[float, float]]) -> tuple[Estimate, str]:
-        """`pairs` are (baseline, candidate) step times. Relative speed is baseline / candidate."""
-        ratio = interval([baseline / candidate for baseline, candidate in pairs])
+    def judge(self, pairs: Sequence[tuple[float, float]], work: float = 1) -> tuple[Estimate, str]:
+        """`pairs` are (baseline, candidate) step times. The candidate's step has `work` times as many samples."""
+        ratio = interval([work * baseline / candidate for baseline, candidate in pairs])
         return ratio, self.verdict(ratio, interval([candidate for _, candidate in pairs]))

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from trainspeed import privacy
+from trainspeed import paths, privacy
 from trainspeed.errors import InputError
 from trainspeed.jobs import loader_case, model_case, sweep
+from trainspeed.jobs.ab.revisions import Checkouts, Tree
 from trainspeed.jobs.case import Case
 from trainspeed.jobs.launch.workers import Launcher
 from trainspeed.jobs.observer import Observer
-from trainspeed.spec import refusals
+from trainspeed.spec import refusals, registry
 from trainspeed.spec.config import TRAINING_ONLY, Config, check_whole
 
 LOADER_KEYS = ("workers", "pipeline", "data")
@@ -31,6 +34,10 @@ class Side:
     feed: loader_case.Feed | None = None
     python: str | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
+    # A git revision as the user wrote it, and, in a comparison that has one, where this side's code lies.
+    revision: str | None = None
+    tree: Tree | None = None
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, common: Mapping[str, Any], own: Mapping[str, Any]) -> Side:
@@ -42,7 +49,9 @@ class Side:
                 f"`ab` chooses its own blocks and processes, so {refused[0]} does not apply; use --max-time."
             )
         environment = {name: str(settings.pop(name)) for name in list(settings) if is_variable(name)}
-        python, feed = settings.pop("python", None), None
+        python, revision, feed = settings.pop("python", None), settings.pop("rev", None), None
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise InputError(f"rev must name a git revision, such as main, not {revision!r}.")
         if loader := {name: settings.pop(name) for name in LOADER_KEYS if name in settings}:
             feed = loader_case.Feed(**{"workers": 1, **loader})
             check_whole("workers", feed.workers, 0, loader_case.MOST_WORKERS)
@@ -56,7 +65,36 @@ class Side:
             refusals.check_loader(entry.config)
         else:
             model_case.check(entry.config)
-        return cls(entry.config, feed, python and str(python), environment)
+        return cls(entry.config, feed, python and str(python), environment, revision)
+
+    @property
+    def samples_per_step(self) -> int:
+        config = self.config
+        return config.batch_size * (1 if self.feed else (config.procs or 1) * (config.accumulation or 1))
+
+    def in_tree(self, checkouts: Checkouts) -> Side:
+        """With its code taken from its revision, or from the working tree if it has none."""
+        model = registry.resolve(self.config.model)
+        file = Path(model.file) if model.content_hash else None
+        tree = checkouts.tree(file.parent if file else Path.cwd(), self.revision)
+        if not (file and tree.commit):
+            return replace(self, tree=tree)
+        notes = []
+        if not (copy := tree.counterpart(file)).exists():  # as in the change that adds the gate
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
+            notes.append(f"{self.revision} has no {model.name}, so today's file ran with that revision's modules.")
+        return replace(self, config=replace(self.config, model=str(copy)), tree=tree, notes=tuple(notes))
+
+    def check_imports(self, files: Sequence[str]) -> None:
+        """An editable install can lead a revision's model back to the working tree, and so hide every change."""
+        if self.tree and self.tree.commit:
+            for file in map(Path, files):
+                if file.is_relative_to(self.tree.repository) and not file.is_relative_to(self.tree.root):
+                    raise InputError(
+                        f"rev={self.revision} imported {paths.shown(file)} from the working tree. Set PYTHONPATH to "
+                        "the folder that holds its package, and each side will take it from its own revision."
+                    )
 
     def case(self, launcher: Launcher, observer: Observer) -> Case[Any]:
         if self.feed:
@@ -64,9 +102,10 @@ class Side:
         return model_case.ModelCase(self.config, launcher, observer)
 
     def variant(self) -> str | None:
-        """The environment as the run records it. A value that may be private becomes a short hash."""
+        """The revision and the environment as the run records them. A value that may be private is hashed."""
         known = privacy.speed_variables(self.environment)
         hidden = {
             name: "#" + hashlib.sha256(value.encode()).hexdigest()[:3] for name, value in self.environment.items()
         }
-        return " ".join(f"{name}={value}" for name, value in sorted((hidden | known).items())) or None
+        revision = {"rev": self.tree.commit[:10]} if self.tree and self.tree.commit else {}
+        return " ".join(f"{name}={value}" for name, value in sorted((hidden | known | revision).items())) or None

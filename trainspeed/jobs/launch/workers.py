@@ -27,6 +27,9 @@ from trainspeed.worker.main import read_messages, write_message
 BOOT = str(paths.PACKAGE / "worker" / "boot.py")
 # macOS has fork, but its GPU and system frameworks do not survive one.
 CAN_FORK = sys.platform == "linux"
+DETACHED: dict[str, Any] = {"start_new_session": True}
+if sys.platform == "win32":
+    DETACHED = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 TICK_S = 0.25
 EXIT_WAIT_S = 30
 INSTALL_HINTS = {module: framework.install for framework in FRAMEWORKS.values() for module in framework.modules}
@@ -188,6 +191,7 @@ class Launcher:
     """Starts fresh workers of one interpreter and environment.
 
     With `debug`, what workers print goes to standard error; otherwise only a crash's last line is shown.
+    They start in `folder`, or else in the current one.
     """
 
     def __init__(
@@ -198,8 +202,10 @@ class Launcher:
         *,
         debug: bool = False,
         fork: bool = CAN_FORK,
+        folder: Path | None = None,
     ) -> None:
         self.python, self.framework, self.debug, self.fork = python or sys.executable, framework, debug, fork
+        self.folder = folder
         # PyTorch's own cache is in the temporary folder, which a reboot empties. JAX has none unless it is told.
         cache = {
             "TORCHINDUCTOR_CACHE_DIR": str(paths.cache_folder() / "compiled"),
@@ -219,8 +225,8 @@ class Launcher:
         if framework == self.framework:
             return self
         if framework not in self._siblings:
-            sibling = type(self)(self.python, framework, self._environment, debug=self.debug, fork=self.fork)
-            self._siblings[framework] = sibling
+            options: dict[str, Any] = {"debug": self.debug, "fork": self.fork, "folder": self.folder}
+            self._siblings[framework] = type(self)(self.python, framework, self._environment, **options)
         return self._siblings[framework]
 
     def _popen(self, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
@@ -228,9 +234,9 @@ class Launcher:
             raise InputError(f"{self.python} is a folder; name its interpreter, such as {self.python}/bin/python.")
         try:
             # In a session of its own, so that Ctrl-C reaches only the parent, which then cleans up.
-            return subprocess.Popen(
-                [self.python, BOOT, *arguments], env=self._environment, start_new_session=True, **streams
-            )
+            python = os.path.abspath(self.python) if os.path.dirname(self.python) else self.python
+            command = [python, BOOT, *arguments]
+            return subprocess.Popen(command, env=self._environment, cwd=self.folder, **DETACHED, **streams)
         except OSError as error:
             raise InputError(f"Cannot start {self.python}: {error.strerror}. Check the path.") from error
         except ValueError as error:

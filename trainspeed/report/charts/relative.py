@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from statistics import median
 
+from trainspeed.compare.pairs import relative_speed, with_own_interval
 from trainspeed.errors import InputError
 from trainspeed.names import printable
 from trainspeed.record import Row, comparison_key
@@ -17,15 +19,17 @@ Pair = tuple[Row, Row]
 
 
 def _bar(label: str, pairs: list[Pair]) -> bars.Bar:
-    ratios = [baseline["step_time_s"] / candidate["step_time_s"] for baseline, candidate in pairs]
+    ratios = [relative_speed(*pair) for pair in pairs]
     candidate, value = pairs[0][1], median(ratios)
     low, high, text = min(ratios), max(ratios), f"{value:.2f}"
     if len(pairs) > 1:
         text += f"  ({len(pairs)} pairs)"
-    elif candidate["verdict"]:
+    elif candidate["verdict"] and math.isclose(candidate["ratio"] or value, value, rel_tol=1e-3):
+        # An older verdict on whole steps of different batches no longer holds.
         text += f"  {candidate['verdict']}"
     if len(pairs) == 1 and candidate["ratio_high"]:
-        low, high = candidate["ratio_low"] or 0, candidate["ratio_high"]
+        own = with_own_interval(*pairs[0])
+        low, high = own.low or 0, own.high or candidate["ratio_high"]
     return bars.Bar(label, candidate["device"], value, low, high, text)
 
 
@@ -64,6 +68,6 @@ def chart(rows: Sequence[Row]) -> Chart:
     footnote = (
         "Above 1, the first named is faster. A line spans a comparison's interval, or the range of several pairs."
     )
-    figure = bars.draw(drawn, "Relative speed (baseline time / candidate time)", footnote, reference=1.0)
+    figure = bars.draw(drawn, "Relative speed (baseline time / candidate time, per sample)", footnote, reference=1.0)
     notes = [f"Left out {units.count(left_out, 'older case')}. Choose with -m or --device."] if left_out else []
     return Chart(figure, ["Case", "Relative speed", "Interval or range"], cells, (1, 2), notes)

@@ -22,7 +22,7 @@ MAX_DATABASE_BYTES = 2 * 2**30
 DERIVED = (
     *("runs", "run_ids", "throughput_min", "throughput_max", "speedup", "efficiency"),
     *("rung", "gain", "payback_steps", "command", "code", "limit", "workers_needed"),
-    *("min_ratio", "max_ms", "pairs", "baseline_id", "baseline_step_time_s"),
+    *("min_ratio", "max_ms", "pairs", "baseline_id", "baseline_step_time_s", "loss_check", "notes"),
 )
 PLACEHOLDER_ID = "r" + "0" * 15
 

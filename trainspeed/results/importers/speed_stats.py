@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from trainspeed import summary
+from trainspeed.compare.pairs import relative_speed
 from trainspeed.record import COLUMNS, Run
 from trainspeed.results.importers.source import MAX_ROWS, Source
 from trainspeed.results.importers.tables import framework_name
@@ -138,5 +139,5 @@ def _with_interval(candidate: Run, baseline: Run, line: str) -> Run:
     if not found or not baseline.step_time_s or not candidate.step_time_s:
         return candidate
     low, high = (float(end) if end else None for end in (found[1], found[2]))
-    ratio = baseline.step_time_s / candidate.step_time_s
+    ratio = relative_speed(baseline.row(), candidate.row())
     return replace(candidate, ratio=ratio, ratio_low=low, ratio_high=high, verdict=found[3])

@@ -104,8 +104,7 @@ class Step:
         return [(p.to_local() if p.is_global else p).numpy().copy() for p in self.model.parameters()]
 
     def first_loss(self) -> float:
-        with flow.no_grad():
-            return float(np.abs(self.fetch(self._loss() if self.optimizer else self._evaluate())).mean())
+        return float(np.abs(self.fetch(self.run())).mean())
 
     def card_memory(self) -> int | None:
         return None  # OneFlow keeps no count.

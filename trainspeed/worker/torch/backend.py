@@ -6,8 +6,10 @@ import contextlib
 import importlib
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -15,7 +17,7 @@ from trainspeed import protocol
 from trainspeed.errors import InputError
 from trainspeed.machine import Machine, Software
 from trainspeed.spec.plan import Plan
-from trainspeed.worker import backend, faults, host
+from trainspeed.worker import backend, faults, host, sources
 from trainspeed.worker.faults import NotTrained, PartFailed
 from trainspeed.worker.loader.requests import LoaderRequests
 from trainspeed.worker.torch import counting, devices, parallel, profiling, trajectory
@@ -83,13 +85,16 @@ class Backend(backend.Backend, LoaderRequests):
             self.open(protocol.Open(request.device))
             return self.device
 
-        threads = torch.get_num_threads()
+        threads, modules = torch.get_num_threads(), set(sys.modules)
         counts = counting.inspect(ModelFile(request.model), request, real_device)
         own_threads = torch.get_num_threads() if torch.get_num_threads() != threads else None
-        return replace(counts, setup=_with_tf32_flags(replace(counts.setup, threads=own_threads)))
+        setup = _with_tf32_flags(replace(counts.setup, threads=own_threads))
+        return replace(counts, setup=setup, imports=sources.imported_since(modules, Path(request.model.file).parent))
 
     def first_loss(self, request: protocol.FirstLoss) -> float:
-        return trajectory.first_loss(ModelFile(request.plan.workload.model), request, self.device)
+        self.file = ModelFile(request.plan.workload.model)
+        with self._blaming_parts(request.plan):
+            return trajectory.first_loss(self.file, request, self.device)
 
     def prepare(self, request: protocol.Prepare) -> protocol.Prepared:
         self.file = ModelFile(request.plan.workload.model)

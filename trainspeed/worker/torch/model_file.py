@@ -57,6 +57,8 @@ class ModelFile:
         self._variant = () if ref.variant is None else (ref.variant,)
         if self.is_users:
             sys.path.insert(0, os.path.dirname(ref.file))  # for the modules beside it
+            # Their folder stays untouched, and an edit within a second of the last is not hidden by stale bytecode.
+            sys.dont_write_bytecode = True
         with self._blamed("cannot be loaded"):
             self.module = _execute(ref.file)
             self.default_size: int = ref.size or getattr(self.module, "SIZE", DEFAULT_SIZE)

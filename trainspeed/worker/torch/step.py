@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from trainspeed.accelerate import rewrites
 from trainspeed.spec.plan import Plan, Recipe
-from trainspeed.worker.faults import NotTrained
+from trainspeed.worker.faults import OTHER_SHAPES, NotTrained
 from trainspeed.worker.torch import parallel
 from trainspeed.worker.torch.model_file import ModelFile, call, tensors
 from trainspeed.worker.torch.optimizers import make_optimizer
@@ -45,7 +45,14 @@ def share_start(model: nn.Module, batch: list[Tensor], file: str) -> None:
         torch.save([dict(model.state_dict()), batch], file)
     else:
         weights, theirs = torch.load(file, map_location="cpu", weights_only=True)
-        model.load_state_dict(weights)
+        if weights.keys() != (names := model.state_dict()).keys() and len(weights) == len(names):
+            weights = dict(zip(names, weights.values(), strict=True))  # Its layers may only have been renamed.
+        if [tensor.shape for tensor in batch] != [tensor.shape for tensor in theirs]:
+            raise NotTrained(OTHER_SHAPES)
+        try:
+            model.load_state_dict(weights)
+        except RuntimeError as error:
+            raise NotTrained(OTHER_SHAPES) from error
         if not parallel.rank():  # The other ranks keep batches of their own.
             for own, shared in zip(batch, theirs, strict=True):
                 own.detach().copy_(shared)

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from trainspeed.protocol import FirstLoss, Trace, Trajectory
 from trainspeed.worker.torch.evidence import spaced_values
-from trainspeed.worker.torch.model_file import ModelFile, call, tensors
-from trainspeed.worker.torch.step import Step
+from trainspeed.worker.torch.model_file import ModelFile, tensors
 from trainspeed.worker.torch.trainer import Trainer
 
 UPDATES = 6  # three before a graph's capture, and three replays
@@ -71,17 +70,23 @@ def trace(file: ModelFile, request: Trace, device: torch.device) -> Trajectory:
 
 
 def first_loss(file: ModelFile, request: FirstLoss, device: torch.device) -> float:
-    """Of the shared weights and batch, without dropout. Outside `train`, the mean size of the output."""
-    step = Step(file, request.plan, device, request.start_file)
-    turn_off_dropout(step.model)
-    fill_empty_matrices(step.model)
-    with torch.no_grad(), step.autocast():
-        if request.nudge:
-            with torch.random.fork_rng([]):
-                torch.default_generator.manual_seed(request.seed)
-                for weight in step.model.parameters():
-                    weight.add_(weight * (request.nudge * torch.randn(weight.shape)).to(weight))
-        output = call(step.model, step.inputs)
-        if request.plan.workload.trains:
-            return float(step.loss(output, step.target))
-        return float(tensors(output)[0].float().abs().mean())
+    """Of the shared weights and batch, without dropout. Outside `train`, the mean size of the output.
+
+    It comes from the very step that would be timed, compiled and captured as the recipe says.
+    """
+    trainer = Trainer(file, request.plan, device, request.start_file)
+    model = trainer.step.model
+    turn_off_dropout(model)
+    fill_empty_matrices(model)
+    torch.manual_seed(request.seed)
+    if request.nudge:
+        for weight in model.parameters():
+            weight.detach().add_(weight.detach() * (request.nudge * torch.randn(weight.shape)).to(weight))
+    start = [tensor.detach().to("cpu", copy=True) for tensor in (*model.parameters(), *model.buffers())]
+    if trainer.set_up():  # Its steps have moved the weights.
+        with torch.inference_mode():
+            for tensor, values in zip((*model.parameters(), *model.buffers()), start, strict=True):
+                tensor.copy_(values)
+    torch.manual_seed(request.seed)
+    result = trainer.step.run()
+    return float(result if request.plan.workload.trains else tensors(result)[0].float().abs().mean())

@@ -1,0 +1,81 @@
+"""Git revisions as sides of a comparison. The repository, its index and its working tree stay untouched."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainspeed.errors import InputError
+
+
+def _git(folder: Path, *arguments: str, **variables: str) -> str:
+    command = ["git", "-C", str(folder), *arguments]
+    try:
+        done = subprocess.run(
+            command, env=os.environ | variables, capture_output=True, encoding="utf-8", errors="replace"
+        )
+    except OSError as error:
+        raise InputError(f"rev= needs git, which cannot be started: {error.strerror}.") from error
+    if done.returncode:
+        cause = done.stderr.strip().partition("\n")[0].removeprefix("fatal: ")
+        raise InputError(f"git {arguments[0]} failed in {folder}: {cause}.")
+    return done.stdout.strip()
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A repository's files: those of one commit in a temporary folder, or else its working tree."""
+
+    repository: Path
+    root: Path
+    commit: str | None = None
+
+    def counterpart(self, path: Path) -> Path:
+        """Where a path of the working tree lies in this one. Other paths stay as they are."""
+        return self.root / path.relative_to(self.repository) if path.is_relative_to(self.repository) else path
+
+    def working_folder(self) -> Path:
+        """For the workers, so that a model reads its own revision's config files."""
+        folder = self.counterpart(Path.cwd().resolve())
+        return folder if folder.is_dir() else self.root
+
+    def python_path(self, environment: Mapping[str, str]) -> str:
+        """Puts this tree's packages before any installed copy of the project."""
+        given = environment.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
+        entries = [self.counterpart(Path(entry).resolve()) for entry in given if entry]
+        return os.pathsep.join(map(str, [*entries, self.root, self.root / "src"]))
+
+
+class Checkouts:
+    def __init__(self) -> None:
+        self._folders: dict[tuple[Path, str], tempfile.TemporaryDirectory[str]] = {}
+
+    def tree(self, inside: Path, revision: str | None) -> Tree:
+        """Of the repository that holds the folder `inside`."""
+        repository = Path(_git(inside, "rev-parse", "--show-toplevel")).resolve()
+        if revision is None:
+            return Tree(repository, repository)
+        try:
+            commit = _git(repository, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        except InputError as error:
+            remedy = f"In CI, fetch it first, or try origin/{revision}"
+            raise InputError(f"The repository {repository} has no revision {revision!r}. {remedy}.") from error
+        is_new = (repository, commit) not in self._folders
+        if is_new:
+            self._folders[repository, commit] = tempfile.TemporaryDirectory(prefix="trainspeed-")
+        folder = Path(self._folders[repository, commit].name).resolve()
+        root = folder / "tree" / repository.name
+        if is_new:
+            root.mkdir(parents=True)
+            index = str(folder / "index")  # one of our own
+            _git(repository, "read-tree", commit, GIT_INDEX_FILE=index)
+            _git(repository, "checkout-index", "--all", f"--prefix={root.as_posix()}/", GIT_INDEX_FILE=index)
+        return Tree(repository, root, commit)
+
+    def close(self) -> None:
+        for folder in self._folders.values():
+            folder.cleanup()
