@@ -22,7 +22,7 @@ from trainspeed.names import slug
 from trainspeed.record import Run
 from trainspeed.results import database, importers, runfile
 from trainspeed.results.intake import Ledger
-from trainspeed.results.store import TRACKED_SOURCES, files_in
+from trainspeed.results.syncing import TRACKED_SOURCES, files_in
 from trainspeed.spec import registry
 
 RESULTS = paths.SHIPPED / "results"

@@ -151,3 +151,12 @@ def test_a_block_includes_the_wait_for_the_device_but_not_earlier_work(monkeypat
 
     block = timing.time_block(lambda: queued.append(0.25), 4, synchronize)
     assert (block.seconds, block.backlog_s) == (1.0, 1.0)
+
+
+@pytest.mark.parametrize("options", [{}, {"steps": 5}, {"duration": 100}])
+def test_the_time_left_is_true_even_where_one_step_outlasts_the_budget(options):
+    sampler = Sampler(FakeClock(lambda _: 20), Config(**options))
+    list(sampler.warm_up())
+    forecasts = [(sampler.samples[-1].at_s + sampler.seconds_left(), sampler.progress()) for _ in sampler.sample()]
+    total = sampler.samples[-1].at_s
+    assert forecasts == [(total, sample.at_s / total) for sample in sampler.samples]

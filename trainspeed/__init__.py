@@ -7,6 +7,7 @@ what it imports need the standard library alone.
 from __future__ import annotations
 
 import os
+import signal
 import warnings
 from typing import Any
 
@@ -31,8 +32,10 @@ def run(
     """Measure one case and return its run. `options` are the fields of `Config`.
 
     Bad input raises `InputError`. A run that crashed or ran out of memory is returned with its `status`.
+    Ctrl-C saves what has finished before it raises KeyboardInterrupt.
     """
     from trainspeed.jobs import sweep
+    from trainspeed.jobs.interrupts import SIGNALS, Interrupted
     from trainspeed.jobs.launch.workers import Launcher
     from trainspeed.results.store import Store
 
@@ -40,14 +43,23 @@ def run(
     store = Store(db)
     if save:
         store.check_destination()
-    with Launcher(python) as launcher:
-        result = sweep.run_case(case, launcher)
-    if save:
+
+    def keep(result: Run) -> Run:
         try:
-            store.save(result)
+            if save:
+                store.save(result)
         except StoreError as error:
-            warnings.warn(str(error), stacklevel=2)
-    return result
+            warnings.warn(str(error), stacklevel=3)
+        return result
+
+    try:
+        with SIGNALS.handled([signal.SIGINT]), Launcher(python) as launcher:
+            result = sweep.run_case(case, launcher)
+    except Interrupted as interrupt:
+        for finished in interrupt.runs:
+            keep(finished)
+        raise
+    return keep(result)
 
 
 def load_runs(db: str | os.PathLike[str] | None = None) -> list[Run]:

@@ -6,6 +6,8 @@ import re
 from functools import lru_cache
 
 UNKNOWN_DEVICE = "unknown"
+# Control characters, line separators, overrides of the writing direction, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def canonical_device(name: str) -> str:
@@ -28,6 +30,5 @@ def slug(text: str, length: int = 40) -> str:
 
 
 def printable(text: object) -> str:
-    """A user's text without control characters, which would steer a terminal or break a table."""
-    text = str(text)
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+    """A user's text without what would steer a terminal or break a table. Emoji and no-break spaces stay."""
+    return _UNPRINTABLE.sub(" ", str(text))

@@ -276,6 +276,8 @@ class OpenLoader(Request[Images]):
     size: int
     batch_size: int
     workers: int
+    # For temporary files. The parent removes it, however the worker ends.
+    scratch: str
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import argparse
 import difflib
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -13,6 +14,7 @@ from typing import NoReturn
 from trainspeed import __version__
 from trainspeed.cli import streams
 from trainspeed.errors import InputError, TrainspeedError
+from trainspeed.jobs.interrupts import SIGNALS, Interrupted
 from trainspeed.names import printable
 
 # Command -> its module in this package, and what it does.
@@ -73,20 +75,30 @@ def _split(arguments: list[str]) -> tuple[str, list[str]]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with streams.guarded():
+    with streams.guarded(), SIGNALS.handled():
         return _run(list(sys.argv[1:] if argv is None else argv))
+
+
+def _keeping_runs(args: argparse.Namespace) -> int:
+    try:
+        return int(args.main(args))
+    except Interrupted as interrupt:
+        from trainspeed.cli.outcome import Outcome
+
+        Outcome(args).report_all(interrupt.runs)
+        raise
 
 
 def _run(arguments: list[str]) -> int:
     try:
         command, rest = _split(arguments)
         args = build_parser(command).parse_args(rest)
-        status = args.main(args)
+        status = _keeping_runs(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return 128 + (SIGNALS.last or signal.SIGINT)
     except Exception as error:
         if "--debug" in arguments:
             import traceback

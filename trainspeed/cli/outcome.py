@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from trainspeed import paths
 from trainspeed.cli import terminal
@@ -56,8 +56,15 @@ class Outcome:
                 return neighbours.find(run, self.store.rows(neighbours.candidates(run), POOL_COLUMNS), without)
         return neighbours.Neighbours()
 
+    def report_all(self, runs: Sequence[Run]) -> None:
+        """All are saved before any is printed, in case Ctrl-C comes again."""
+        for run, place in [(run, self.save(run)) for run in runs]:
+            self._print(run, place)
+
     def report(self, run: Run) -> None:
-        place = self.save(run)
+        self._print(run, self.save(run))
+
+    def _print(self, run: Run, place: str) -> None:
         if self.as_json:
             terminal.print_json(run.row())
             for name, text in advice.warnings(run):

@@ -10,6 +10,7 @@ from rich.text import Text
 from trainspeed.cli import terminal
 from trainspeed.jobs.observer import Observer
 from trainspeed.names import printable
+from trainspeed.report import units
 
 REDRAW_S = 0.2
 PIPED_LINE_S = 10.0
@@ -51,16 +52,19 @@ class ProgressDisplay(Observer):
         elif not self.is_terse:
             self._console.print(self._phase)
 
-    def progress(self, share: float | None = None, text: str = "") -> None:
+    def progress(self, share: float | None = None, text: str = "", seconds_left: float | None = None) -> None:
         if time.monotonic() - self._drawn_at < (REDRAW_S if self._is_live else PIPED_LINE_S):
             return
         self._drawn_at = time.monotonic()
+        left = f"up to {units.clock(seconds_left)} left" if seconds_left else ""
         if self._is_live:
+            text = ", ".join(filter(None, [text, left]))
             for task in self._bar.task_ids:
                 self._bar.update(task, total=None if share is None else 1, completed=share, text=text)
             self._bar.refresh()
-        else:
-            self._console.print(f"{self._phase}, {'still going' if share is None else f'{share:.0%}'}")
+        elif share != 1:
+            state = "still going" if share is None else f"{share:.0%}"
+            self._console.print(", ".join(filter(None, [self._phase, state, left])))
 
     def notice(self, text: str) -> None:
         if text not in self._noticed:

@@ -36,25 +36,26 @@ def _community_folder(repo: Path | None) -> Path:
 def _pick(args: argparse.Namespace, folder: Path) -> list[Run]:
     from trainspeed.cli import terminal
     from trainspeed.results import runfile, selection, validation
-    from trainspeed.results.store import Store, files_in
+    from trainspeed.results.store import Store
+    from trainspeed.results.syncing import files_in
 
     with Store(args.db, warn=terminal.warn).open() as db:
         where = selection.where(db, {name: text for name in FILTERS if (text := getattr(args, name))})
         where |= {"id": [selection.find_id(db, prefix) for prefix in args.ids]} if args.ids else {"source": ["local"]}
         candidates = db.runs(where)
     submitted = {runfile.id_in_name(name) for _, name in files_in(folder)}
-    picked, refused = [], 0
+    picked, refused = [], []
     for run in (replace(run, source="community") for run in candidates if run.id not in submitted):
         problems = validation.problems(run, own_names=True)
         if run.model_hash and not args.ids:
             problems.append("others cannot run your model file; give this run's id to submit it all the same")
         if problems:
-            refused += 1
-            terminal.warn(f"Left out {run.id} ({labels.case(run.row())}): {'; '.join(problems)}.")
+            refused.append((f"Left out {run.id} ({labels.case(run.row())})", "; ".join(problems)))
         else:
             picked.append(run)
+    terminal.print_problems(refused, terminal.warn)
     if refused and (args.ids or not picked):
-        raise TrainspeedError(f"Nothing was written: {units.count(refused, 'run')} did not pass the checks.")
+        raise TrainspeedError(f"Nothing was written: {units.count(len(refused), 'run')} did not pass the checks.")
     if not picked:
         raise InputError("There is no local run that is not yet submitted; make one first.")
     return picked

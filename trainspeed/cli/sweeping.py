@@ -108,8 +108,7 @@ class Sweep:
         if 0 < done < len(self.waiting):
             # The first case also paid for the framework's import.
             each = (ends[-1] - ends[1]) / (done - 1) if done > 1 else ends[1] - ends[0]
-            minutes, seconds = divmod(round(each * (len(self.waiting) - done)), 60)
-            left = f", {minutes}:{seconds:02d} left"
+            left = f", {units.clock(each * (len(self.waiting) - done))} left"
         return f"[{index + 1}/{len(self.waiting)}{left}]"
 
     def _close(self, runs: list[Run]) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -15,6 +16,7 @@ from rich.text import Text
 from trainspeed.names import printable
 
 UNLIMITED_WIDTH = 10_000
+MOST_PROBLEMS = 20
 GAP, NARROWEST_NAME, NARROWEST_TEXT = 2, 13, 30
 
 
@@ -92,3 +94,16 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: C
                 say(heading.plain, "cyan")
         else:
             _print_grid(group, widths, numeric, indent)
+
+
+def print_problems(problems: Sequence[tuple[str, str]], show: Callable[[str], None] = error) -> None:
+    """Pairs of a subject and its problem. Beyond a screenful, each kind is given once, with its number."""
+    kinds: dict[object, list[tuple[str, str]]] = {}
+    for index, (subject, problem) in enumerate(problems):
+        kind = re.sub(r"'.*'|\".*\"|\S*\d\S*", "", problem) if len(problems) > MOST_PROBLEMS else index
+        kinds.setdefault(kind, []).append((subject, problem))
+    commonest = sorted(kinds.values(), key=len, reverse=True)
+    for (subject, problem), *others in commonest[:MOST_PROBLEMS]:
+        show(f"{subject}: {problem}." + (f" The same goes for {len(others):,} more." if others else ""))
+    if rest := sum(map(len, commonest[MOST_PROBLEMS:])):
+        show(f"There are {rest:,} more problems of other kinds.")

@@ -29,7 +29,7 @@ def _files(places: list[Path]) -> list[Path]:
 def main(args: argparse.Namespace) -> int:
     from trainspeed.cli import terminal
     from trainspeed.results import validation
-    from trainspeed.results.store import TRACKED_SOURCES
+    from trainspeed.results.syncing import TRACKED_SOURCES
 
     tracked = [paths.SHIPPED / "results" / source for source in TRACKED_SOURCES]
     files = _files(args.paths or [folder for folder in tracked if folder.exists()])
@@ -45,9 +45,8 @@ def main(args: argparse.Namespace) -> int:
     for name, problems in verdicts.items():
         if args.json:
             terminal.print_json({"file": name, "ok": not problems, "problems": problems})
-        for problem in problems:
-            terminal.error(f"{name}: {problem}.")
+    terminal.print_problems([(name, problem) for name, problems in verdicts.items() for problem in problems])
     failed = sum(map(bool, verdicts.values()))
     if not args.json:
-        terminal.say(f"Checked {scope}: {f'{failed} failed' if failed else 'all pass'}.")
+        terminal.say(f"Checked {scope}: {f'{failed:,} failed' if failed else 'all pass'}.")
     return 1 if failed else 0

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainspeed import paths
 from trainspeed.cli import terminal
 from trainspeed.compare.pooling import POOL_COLUMNS, Pool, pool, why_unranked
 from trainspeed.compare.scaling import ladders
@@ -78,7 +79,11 @@ def _table_rows(args: argparse.Namespace, rows: Sequence[Row]) -> Sequence[Row]:
 
 
 def _write_table(args: argparse.Namespace, rows: Sequence[Row]) -> None:
-    with open(args.out, "w", encoding="utf-8", newline="") if args.out else contextlib.nullcontext(sys.stdout) as out:
+    with contextlib.ExitStack() as stack:
+        out = sys.stdout
+        if args.out:
+            partial = stack.enter_context(paths.replacing(args.out))
+            out = stack.enter_context(open(partial, "w", encoding="utf-8", newline=""))
         if args.json:
             out.writelines(terminal.json_line(row) + "\n" for row in rows)
         elif args.table in ("csv", "json"):

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Generic, TypeVar
 
+from trainspeed.jobs.interrupts import SIGNALS, Interrupted
+from trainspeed.jobs.launch.ranks import under_torchrun
 from trainspeed.jobs.launch.workers import Launcher, WorkerFault
 from trainspeed.jobs.observer import Observer
-from trainspeed.jobs.sampling import Sampler
+from trainspeed.jobs.sampling import INTERRUPTED, Sampler
 from trainspeed.record import Run
 from trainspeed.spec.config import Config
 from trainspeed.spec.plan import Plan
@@ -51,16 +53,31 @@ class Case(ABC, Generic[AnySession]):
     def failed_run(self, fault: WorkerFault) -> Run: ...
 
     def measure(self) -> Run:
-        """Raises InputError for a case that cannot be run. Any other fault becomes the run's status."""
+        """Raises InputError for a case that cannot be run. Any other fault becomes the run's status.
+
+        After Ctrl-C it raises Interrupted, with a run of the repeats that had finished or else of the samples so far.
+        """
         sessions: list[AnySession] = []
         try:
             while len(sessions) < self.config.repeats:
                 with closing(self.start()) as session:
                     # Repeats that came before a fallback measured another recipe.
                     sessions = [earlier for earlier in sessions if earlier.plan == session.plan]
-                    session.sample()
-                    session.finish(diagnose=not sessions)
-                sessions.append(session)
+                    # Under torchrun each rank gets its signal at another moment, and they would lose step.
+                    keeps_samples = (self.config.duration or self.config.steps) and not (sessions or under_torchrun())
+                    with SIGNALS.postponed_if(session.sampler.interrupt if keeps_samples else None):
+                        session.sample()
+                    session.finish(diagnose=not sessions and not session.sampler.is_interrupted)
+                    sessions.append(session)
+                if session.sampler.is_interrupted:
+                    raise KeyboardInterrupt
         except WorkerFault as fault:
-            return self.failed_run(fault)
+            run = self.failed_run(fault)
+            if SIGNALS.last:
+                raise Interrupted([run]) from fault
+            return run
+        except KeyboardInterrupt as interrupt:
+            for session in sessions:
+                session.sampler.stop_reason = INTERRUPTED
+            raise Interrupted([self.run(sessions)] if sessions else []) from interrupt
         return self.run(sessions)

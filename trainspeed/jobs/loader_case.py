@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -36,18 +37,20 @@ class Feed:
 class LoaderSession(Session):
     def __init__(self, worker: Worker, feed: Feed, config: Config, observer: Observer) -> None:
         self.worker, self.observer = worker, observer
+        self.scratch = tempfile.TemporaryDirectory(prefix="trainspeed-", ignore_cleanup_errors=True)
         multiple = TURNS_PER_BLOCK * feed.workers or 1
         self.sampler = Sampler(lambda steps: worker.call(protocol.Load(steps)), config, multiple=multiple)
 
     def sample(self) -> None:
         for _ in self.sampler.sample():
-            self.observer.progress(self.sampler.progress())
+            self.observer.progress(self.sampler.progress(), seconds_left=self.sampler.seconds_left())
 
     def finish(self, diagnose: bool = False) -> None:
         self.worker.call(protocol.CloseLoader())
 
     def close(self) -> None:
         self.worker.close()
+        self.scratch.cleanup()
 
 
 class LoaderCase(Case[LoaderSession]):
@@ -61,8 +64,9 @@ class LoaderCase(Case[LoaderSession]):
         feed, config, tick = self.feed, self.config, self.observer.progress
         self.observer.phase(f"Loading with --workers {feed.workers}")
         folder = os.path.abspath(feed.data or paths.cache_folder() / "photos-1")
-        request = protocol.OpenLoader(folder, not feed.data, feed.pipeline, self._size, config.batch_size, feed.workers)
+        shape = (feed.pipeline, self._size, config.batch_size, feed.workers)
         session = LoaderSession(self.launcher.start(config.timeout), feed, config, self.observer)
+        request = protocol.OpenLoader(folder, not feed.data, *shape, session.scratch.name)
         try:
             self._machine = session.worker.call(protocol.Open("cpu", config.threads or 1), tick)
             self._images = session.worker.call(request, tick)

@@ -116,7 +116,6 @@ class ModelCase(Case[ModelSession]):
         return self.with_fallbacks(self._start)
 
     def _start(self) -> ModelSession:
-        self._setup = None
         session = self._open()
         try:
             session.prepare(self.plan, self.start_file)
@@ -141,14 +140,15 @@ class ModelCase(Case[ModelSession]):
         name = f"--precision {self.plan.recipe.precision}" if part == "precision" else option(part)
         if getattr(self.config, part) is not None or part in self.fallbacks:
             raise WorkerFault("failed", f"{name} failed: {fault}. Run without it", part) from fault
+        self._setup = None
         self.fallbacks[part] = f"{name} failed: {fault}"
         self.observer.notice(f"{self.fallbacks[part]}. Going on without it.")
 
     def _scrubbed(self, text: str) -> str:
         return privacy.scrub(text, [os.path.dirname(self.model.file)])
 
-    def _untimed_run(self) -> Run:
-        settings = self.planner.as_run(self.plan, self._setup).settings()
+    def _untimed_run(self, plan: Plan, setup: protocol.Setup | None) -> Run:
+        settings = self.planner.as_run(plan, setup).settings()
         run = run_record.begun(settings, self.planner.machine, self.config)
         if counts := self.planner.counts:
             run = replace(run, params=counts.params, macs=counts.macs, macs_thop=counts.macs_thop)
@@ -156,10 +156,10 @@ class ModelCase(Case[ModelSession]):
         return run.noting(fallbacks=fallbacks).flagging(fallback=bool(fallbacks))
 
     def run(self, sessions: Sequence[ModelSession]) -> Run:
-        return run_record.measured(self._untimed_run(), sessions)
+        return run_record.measured(self._untimed_run(sessions[0].plan, sessions[0].setup), sessions)
 
     def failed_run(self, fault: WorkerFault) -> Run:
-        return run_record.failed(self._untimed_run(), fault.status, self._scrubbed(str(fault)))
+        return run_record.failed(self._untimed_run(self.plan, self._setup), fault.status, self._scrubbed(str(fault)))
 
 
 def measure(config: Config, launcher: Launcher, observer: Observer = SILENT) -> Run:

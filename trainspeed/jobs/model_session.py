@@ -26,6 +26,7 @@ from trainspeed.spec.plan import Plan
 from trainspeed.summary import step_time
 
 PROFILED_S = 0.05
+SLOW_STEP_S = 3.0
 
 
 class ModelSession(Session):
@@ -91,14 +92,26 @@ class ModelSession(Session):
     def warm_up(self) -> None:
         self.observer.phase("Warming up")
         for _ in self.sampler.warm_up():
+            if len(self.sampler.warmup) == 1 and self.machine.cpu_reason and not self.plan.recipe.has("compile"):
+                self._warn_if_slow(self.sampler.warmup[0].step_time_s)
             self.observer.progress(text=f"{self.sampler.warmup_steps} steps")
+
+    def _warn_if_slow(self, step_s: float) -> None:
+        """For someone who has no GPU, and did not choose how long to wait."""
+        if step_s >= SLOW_STEP_S and not (self.config.steps or self.config.duration):
+            minutes = math.ceil(self.config.repeats * (2 * step_s + self.sampler.seconds_left()) / 60)
+            self.observer.notice(
+                f"A step takes about {step_s:.0f} s here, so this case needs up to {minutes} min. "
+                "For a first look, -m ResNet18 -b 8 -s 64 takes well under a minute."
+            )
 
     def sample(self) -> None:
         self.observer.phase("Timing")
         with self.card.watch(self.readings) if self.card else contextlib.nullcontext():
             for _ in self.sampler.sample():
                 if samples := self.sampler.samples:
-                    self.observer.progress(self.sampler.progress(), f"{samples[-1].step_time_s * 1000:,.1f} ms")
+                    latest = f"{samples[-1].step_time_s * 1000:,.1f} ms"
+                    self.observer.progress(self.sampler.progress(), latest, self.sampler.seconds_left())
 
     def finish(self, diagnose: bool = False) -> None:
         self.finished = self._ask(protocol.Finish())

@@ -1,4 +1,4 @@
-"""Which cases this machine has already measured. Those that failed or did not train are tried again."""
+"""Which cases this machine has already measured. Those that failed, did not train or were cut short are tried again."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from trainspeed.compare.pooling import POOL_COLUMNS
 from trainspeed.errors import InputError, UnusableMachine
 from trainspeed.jobs.launch.workers import Launcher, WorkerFault
 from trainspeed.jobs.model_case import ModelCase
+from trainspeed.jobs.sampling import INTERRUPTED
 from trainspeed.jobs.sweep import Entry
 from trainspeed.machine import Machine
 from trainspeed.record import Key, Row, comparison_key
@@ -16,7 +17,8 @@ class Done:
     def __init__(self, store: Store, launcher: Launcher, with_largest: bool) -> None:
         self._launcher = launcher
         self._machines: dict[object, Machine] = {}
-        rows = [row for row in store.own_rows(POOL_COLUMNS) if row["status"] in ("ok", "oom")]
+        rows = [row for row in store.own_rows([*POOL_COLUMNS, "stop_reason"]) if row["status"] in ("ok", "oom")]
+        rows = [row for row in rows if row["stop_reason"] != INTERRUPTED]
         # Whole runs are slow to load, and few are needed.
         needed = [row["id"] for row in rows if with_largest or "fallback" in row["flags"]]
         details = {run.id: run.details for run in store.runs({"id": needed})} if needed else {}

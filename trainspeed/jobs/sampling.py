@@ -23,6 +23,7 @@ PLATEAU_BLOCKS = 3
 PLATEAU_S = 2.0
 WARMUP_CAP_S = 10.0
 GAIN = 0.01
+INTERRUPTED = "interrupted"
 
 # Times so many steps. None means that loss scaling skipped an update, so the block does not count.
 TimeBlock = Callable[[int], float | None]
@@ -39,6 +40,7 @@ class Sampler:
         self.warmup: list[Sample] = []
         self.samples: list[Sample] = []
         self.stop_reason: str | None = None
+        self.is_interrupted = False
 
     def block_steps(self) -> int:
         """As many steps as fill a block. The first two blocks are one step each: the very first is no guide."""
@@ -97,7 +99,16 @@ class Sampler:
             if self._time(steps, self.samples):
                 done += steps
                 self.stop_reason = ("steps" if done == exact else None) if exact else self._timed_stop()
+            if self.is_interrupted:
+                self.stop_reason = INTERRUPTED
             yield
+
+    def interrupt(self) -> bool:
+        """Ends sampling after this block, if there are enough samples for a run. A second call says no."""
+        if self.is_interrupted or len(self.samples) < FEWEST_SAMPLES:
+            return False
+        self.is_interrupted = True
+        return True
 
     def _timed_stop(self) -> str | None:
         count, elapsed = len(self.samples), self.samples[-1].at_s
@@ -111,12 +122,20 @@ class Sampler:
             return "converged"
         return "max_time" if elapsed >= self._config.max_time else None
 
-    def progress(self) -> float:
-        """The share of the sampling budget that is spent."""
+    def seconds_left(self) -> float:
+        """Of sampling, at most. Where steps are slow, the fewest samples take longer than --max-time."""
+        latest = (self.samples or self.warmup)[-1:]
+        step_s, elapsed = latest[0].step_time_s if latest else 0, self.samples[-1].at_s if self.samples else 0
         if self._config.steps:
-            return sum(sample.steps for sample in self.samples) / self._config.steps
+            return step_s * (self._config.steps - sum(sample.steps for sample in self.samples))
+        block_s, budget = step_s * self.block_steps(), self._config.duration or self._config.max_time
+        blocks = math.ceil((budget - elapsed) / block_s) if block_s else 0
+        return 0 if self.stop_reason else block_s * max(blocks, FEWEST_SAMPLES - len(self.samples))
+
+    def progress(self) -> float:
+        """The share of the sampling that is done."""
         elapsed = self.samples[-1].at_s if self.samples else 0
-        return min(1.0, elapsed / (self._config.duration or self._config.max_time))
+        return elapsed and elapsed / (elapsed + self.seconds_left())
 
 
 def stop_reason(samplers: Iterable[Sampler]) -> str | None:

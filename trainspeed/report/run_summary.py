@@ -16,6 +16,7 @@ STOP_REASONS = {
     "max_time": "stopped at --max-time",
     "steps": "set by --steps",
     "duration": "set by --duration",
+    "interrupted": "cut short by Ctrl-C",
 }
 
 

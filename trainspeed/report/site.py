@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from trainspeed import paths
 from trainspeed.compare.pooling import Pool, grouped, pool, why_unranked
 from trainspeed.errors import InputError
 from trainspeed.record import COLUMNS, Key, Row
@@ -66,5 +67,6 @@ def write(rows: Sequence[Row], folder: Path) -> Path:
     # With no "<" in it, no name can end the script element that holds the data.
     data = json.dumps(_data(rows), allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
     folder.mkdir(parents=True, exist_ok=True)
-    index.write_text(Template((PAGE / "index.html").read_text("utf-8")).substitute(parts, data=data), "utf-8")
+    with paths.replacing(index) as partial:
+        partial.write_text(Template((PAGE / "index.html").read_text("utf-8")).substitute(parts, data=data), "utf-8")
     return index

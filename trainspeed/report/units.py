@@ -20,6 +20,11 @@ def duration(seconds: float, digits: int = 4) -> str:
     return f"{number(seconds, digits)} s" if seconds >= 1 else f"{number(seconds * 1000, digits)} ms"
 
 
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(math.ceil(seconds), 60)
+    return f"{minutes}:{rest:02d}"
+
+
 def memory(count: float) -> str:
     return f"{number(count / 2**30)} GiB" if count >= 2**30 else f"{number(count / 2**20)} MiB"
 

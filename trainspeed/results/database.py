@@ -26,6 +26,10 @@ _SQL_TYPES = {name: {list: str, bool: int}.get(kind, kind) for name, kind in COL
 Where = Mapping[str, Sequence[Any]]
 
 
+class Damaged(StoreError):
+    """What to do depends on which of its runs have files, which only the store knows."""
+
+
 def is_writable(path: Path) -> bool:
     if not path.exists():
         return os.access(path.parent, os.W_OK)
@@ -41,7 +45,7 @@ def _explain(path: Path, error: Exception) -> StoreError:
         return StoreError(f"{path} is read-only; make it and its folder writable, or name another with --db.")
     if "full" in text or "I/O" in text:
         return StoreError(f"{path} cannot be written ({text}); free some disk space.")
-    return StoreError(f"{path} is damaged or not a database ({text}); move it away to have it rebuilt.")
+    return Damaged(f"{path} is damaged or not a database ({text}).")
 
 
 @contextlib.contextmanager
@@ -65,6 +69,27 @@ def in_memory(original: Database | None) -> Iterator[Database]:
         yield Database(Path(":memory:"), link)
 
 
+def salvage(path: Path) -> tuple[set[str] | None, list[Run]]:
+    """Of a damaged file: the ids of its runs, if it can still list them all, and the runs that can still be read."""
+    ids: set[str] = set()
+    runs, is_complete = [], False
+    uri = f"{path.resolve().as_uri()}?mode=ro"
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(uri, uri=True)) as link:
+        link.execute("PRAGMA writable_schema = ON")  # Otherwise a file that was cut short does not open at all.
+        # Each of these reads other pages, or the same ones from the other end.
+        for way in ("runs", "runs NOT INDEXED", "run_files", "run_files NOT INDEXED"):
+            for order in ("", "ORDER BY rowid DESC"):
+                with contextlib.suppress(sqlite3.Error):
+                    for (run_id,) in link.execute(f"SELECT id FROM {way} {order}"):
+                        ids.add(run_id)
+                    is_complete = True
+        for run_id in ids:
+            with contextlib.suppress(sqlite3.Error, ValueError, TypeError):
+                (document,) = link.execute("SELECT document FROM run_files WHERE id = ?", [run_id]).fetchone()
+                runs.append(runfile.from_document(json.loads(document)))
+    return ids if is_complete else None, list(filter(runfile.is_intact, runs))
+
+
 class Database:
     def __init__(self, path: Path, link: sqlite3.Connection) -> None:
         self.path = path
@@ -86,12 +111,14 @@ class Database:
         return COLUMNS.keys() <= self.db.table("runs").columns_dict.keys()
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, *, check: bool = True) -> Iterator[None]:
+        """`check` looks for damage first, which a second write in a row can do without."""
         # sqlite-utils' own transactions begin deferred, and fail at once when two writers meet.
         self.db.execute("BEGIN IMMEDIATE")
         try:
             self._check_format()
-            self._check_pages()
+            if check:
+                self._check_pages()
             self._create_missing()
             yield
             self.db.execute("COMMIT")
@@ -158,7 +185,7 @@ class Database:
         try:
             return [runfile.from_document(json.loads(document)) for (document,) in found]
         except ValueError as error:
-            raise StoreError(f"{self.path} holds a run that cannot be read: {error}.") from error
+            raise Damaged(f"{self.path} holds a run that cannot be read: {error}.") from error
 
 
 _ORDER = "ORDER BY created_at, runs.rowid"

@@ -104,6 +104,8 @@ class Ledger:
                 members = run.details.get("run_ids")
                 if run.id in self.ids or (isinstance(members, list) and self.ids.issuperset(map(str, members))):
                     continue
+                if run.source == "published" and self._match(run.row(), used):  # under another id, from an older copy
+                    continue
                 run = replace(run, **marks)
             elif self._match(run.row(), used):
                 continue

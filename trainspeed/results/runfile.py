@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import os
 import re
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainspeed import paths
 from trainspeed.errors import InputError
 from trainspeed.names import slug
 from trainspeed.record import COLUMNS, FORMAT_VERSION, STATUSES, Run, Sample
@@ -38,19 +37,18 @@ def dumps(run: Run) -> str:
 def write(run: Run, folder: Path, *, durable: bool = True) -> Path:
     """The file appears whole or not at all."""
     folder.mkdir(parents=True, exist_ok=True)
-    path, partial = folder / file_name(run), folder / f".{secrets.token_hex(8)}.partial"
-    try:
-        with open(partial, "x", encoding="utf-8", newline="\n") as file:
-            file.write(dumps(run))
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(partial, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        raise
+    path = folder / file_name(run)
+    with paths.replacing(path) as partial, open(partial, "x", encoding="utf-8", newline="\n") as file:
+        file.write(dumps(run))
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
     return path
+
+
+def is_intact(run: Run) -> bool:
+    """Whether its content still gives its id. A row from an export keeps an id that it cannot give, so it passes."""
+    return run.id == run.content_id() or (run.source == "imported" and not run.samples)
 
 
 def read(path: Path) -> Run:

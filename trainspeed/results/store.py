@@ -1,9 +1,10 @@
-"""Run files and the database, kept in step. The files come first: the database can be rebuilt from them."""
+"""Run files and the database, kept in step. Each has what it takes to rebuild the other."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import sqlite3
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -15,25 +16,10 @@ from trainspeed.errors import InputError, StoreError
 from trainspeed.record import COLUMNS, Run
 from trainspeed.results import database, runfile
 from trainspeed.results.database import Database, Where
+from trainspeed.results.syncing import RESTORED, TRACKED_SOURCES, Differences, files_in, id_of
 
-TRACKED_SOURCES = ("published", "community")
-
-
-def files_in(folder: Path) -> Iterator[tuple[str, str]]:
-    """The folder and name of each run file below a folder. Plain strings: there may be 100,000."""
-    for place, _, names in os.walk(folder):
-        for name in names:
-            if name.endswith(".json") and not name.startswith("."):
-                yield place, name
-
-
-def _id_of(place: str, name: str) -> str | None:
-    """A file that someone has renamed must be opened to find out."""
-    if runfile.ID.fullmatch(run_id := runfile.id_in_name(name)):
-        return run_id
-    with contextlib.suppress(InputError):
-        return runfile.read(Path(place, name)).id
-    return None
+# An import holds the write lock for so many rows at a time, so that a sweep beside it can save.
+ROWS_AT_A_TIME = 500
 
 
 class Store:
@@ -43,13 +29,15 @@ class Store:
         self.is_default = self.path.resolve() == default.resolve()
         self.warn = warn
         if self.is_default:
-            self.folder = paths.data_folder() / "results" / "local"
+            self.folders = [paths.data_folder() / "results" / "local"]
             self.tracked_folders = [paths.SHIPPED / "results" / source for source in TRACKED_SOURCES]
             with contextlib.suppress(OSError):
                 default.parent.mkdir(parents=True, exist_ok=True)
         else:
-            self.folder = Path(f"{self.path}.runs")
-            self.tracked_folders = []
+            # The files lie beside the real database. Older ones may lie beside a link to it.
+            names = [self.path.resolve(), self.path] if self.path.is_symlink() else [self.path]
+            self.folders, self.tracked_folders = [Path(f"{name}.runs") for name in names], []
+        self.folder = self.folders[0]
 
     def check_destination(self) -> None:
         """Refuses a mistyped path before a long run."""
@@ -58,6 +46,33 @@ class Store:
         if not os.path.isdir(self.path.parent):
             raise InputError(f"--db {self.path}: the folder {self.path.parent} does not exist; create it first.")
 
+    @contextlib.contextmanager
+    def _connect(self) -> Iterator[Database]:
+        try:
+            with database.connect(self.path) as db:
+                yield db
+        except database.Damaged as error:
+            raise StoreError(f"{error} {self._after_damage()}") from error
+
+    def _after_damage(self) -> str:
+        """Gives a file to every run that can still be read, and says whether a rebuilt database would lack any."""
+        ids, readable = database.salvage(self.path)
+        filed = {id_of(*file) for file in files_in(*self.folders, *self.tracked_folders)}
+        with contextlib.suppress(OSError):
+            for run in (run for run in readable if run.id not in filed):
+                runfile.write(run, self.folder / RESTORED)
+                filed.add(run.id)
+        if ids is not None and ids <= filed:
+            return "Each of its runs has a file, so move it away to have it rebuilt."
+        risk = "It may hold runs that" if ids is None else f"{len(ids - filed):,} of its runs cannot be read and"
+        return (
+            f"{risk} have no file, so keep it, and put a backup in its place if you have one. "
+            f"A database made anew would hold only the {len(filed):,} that have files."
+        )
+
+    def _differences(self, db: Database) -> Differences:
+        return Differences(db, self.folders, self.tracked_folders, self.warn)
+
     def save(self, run: Run) -> Path:
         """Writes the run's file, then its row. If the row fails, the error says where the file is."""
         try:
@@ -65,95 +80,89 @@ class Store:
         except OSError as error:
             raise StoreError(f"Cannot write to {self.folder}: {error.strerror}. {_rescue(run)}") from error
         try:
-            with database.connect(self.path) as db, db.writing():
-                db.put([run])
-                db.put(self._lacking(db))
+            with self._connect() as db:
+                differences = self._differences(db)  # Reading files takes time, so it happens without the lock.
+                with db.writing():
+                    differences.mend(db)
+                    db.put([run])
         except StoreError as error:
             raise StoreError(f"{error} The run is safe in {file}, and is added once the database opens.") from error
         return file
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[Database]:
-        """The database, locked from the first look at it to the last `put`, so two imports cannot cross."""
+        """The database, for `put`. Imports wait for each other, so that no figure goes in twice, but runs do not."""
         self.check_destination()
-        with database.connect(self.path) as db, db.writing():
-            db.put(self._lacking(db))
-            yield db
+        # An empty database serves as a lock that works on every system, and ends with its process.
+        with contextlib.closing(sqlite3.connect(paths.cache_folder() / "import.lock", 1)) as lock:
+            while not _try_to_lock(lock):
+                pass
+            with self._connect() as db:
+                differences = self._differences(db)
+                with db.writing():
+                    differences.mend(db)
+                yield db
 
     def put(self, db: Database, runs: Sequence[Run]) -> None:
         """For imports, whose originals remain: the files are not flushed to disk one by one."""
-        try:
-            for run in runs:
-                runfile.write(run, self.folder, durable=False)
-        except OSError as error:
-            raise StoreError(f"Cannot write to {self.folder}: {error.strerror}.") from error
-        db.put(runs)
+        for start in range(0, len(runs), ROWS_AT_A_TIME):
+            some = runs[start : start + ROWS_AT_A_TIME]
+            try:
+                for run in some:
+                    runfile.write(run, self.folder, durable=False)
+            except OSError as error:
+                raise StoreError(f"Cannot write to {self.folder}: {error.strerror}.") from error
+            with db.writing(check=False):
+                db.put(some)
 
     def forget(self, run_ids: Collection[str]) -> None:
-        for folder in self.tracked_folders:
-            for place, name in files_in(folder):
-                if runfile.id_in_name(name) in run_ids:
-                    raise InputError(
-                        f"{Path(place, name)} is among the tracked results, and only local runs can be forgotten. "
-                        "If you submitted it by mistake, delete that file first."
-                    )
-        with database.connect(self.path) as db, db.writing():
+        for place, name in files_in(*self.tracked_folders):
+            if runfile.id_in_name(name) in run_ids:
+                raise InputError(
+                    f"{Path(place, name)} is among the tracked results, and only local runs can be forgotten. "
+                    "If you submitted it by mistake, delete that file first."
+                )
+        with self._connect() as db, db.writing():
             for run_id in run_ids:
                 db.delete(run_id)
             # Before the commit: a file without its row would come back.
-            for place, name in list(files_in(self.folder)):
-                if _id_of(place, name) in run_ids:
-                    Path(place, name).unlink()
+            for place, name in list(files_in(*self.folders)):
+                if id_of(place, name) in run_ids:
+                    Path(place, name).unlink(missing_ok=True)
 
-    def _lacking(self, db: Database) -> list[Run]:
-        """The runs whose files are there and whose rows are not, and local runs that are now tracked."""
-        lacking: dict[str, Run] = {}
-        known_ids, searches = db.distinct("id"), []
-        if self.tracked_folders:
-            tracked_ids = db.distinct("id", {"source": TRACKED_SOURCES})
-            tracked_files = [file for folder in self.tracked_folders for file in files_in(folder)]
-            # A submitted run whose tracked file is gone is a local run again.
-            known_ids -= tracked_ids - {runfile.id_in_name(name) for _, name in tracked_files}
-            searches.append((tracked_files, tracked_ids))
-        for files, known in [(files_in(self.folder), known_ids), *searches]:
-            for place, name in sorted(file for file in files if runfile.id_in_name(file[1]) not in known):
-                try:
-                    run = runfile.read(Path(place, name))
-                except InputError as error:
-                    self.warn(f"Skipped {error}.")
-                    continue
-                if run.id not in known:
-                    lacking[run.id] = run
-        return list(lacking.values())
+    def _exists(self) -> bool:
+        return self.path.exists() or any(folder.is_dir() for folder in self.folders)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Database]:
         """The database, with every run file in it. Reading never makes an empty one of a mistyped path."""
-        if os.path.isdir(self.path) or not (self.is_default or self.path.exists() or self.folder.is_dir()):
+        if os.path.isdir(self.path) or not (self.is_default or self._exists()):
             raise InputError(f"There is no database at {self.path}; check --db, or make a run to create it.")
         with contextlib.ExitStack() as stack:
-            can_open = self.path.exists() or database.is_writable(self.path)
-            db = stack.enter_context(database.connect(self.path) if can_open else database.in_memory(None))
-            lacking = self._lacking(db)
-            if lacking or not db.is_current():
+            can_write = self.path.exists() or database.is_writable(self.path)
+            db = stack.enter_context(self._connect() if can_write else database.in_memory(None))
+            differences = self._differences(db)
+            rows_change = differences.change_rows or not db.is_current()
+            if can_write and (rows_change or differences.change_files):
                 try:
-                    with database.connect(self.path) as writer, writer.writing():
-                        writer.put(lacking)
+                    with self._connect() as writer, writer.writing():
+                        differences.mend(writer)
                 except StoreError as error:
-                    self.warn(f"{error} Its run files are shown all the same.")
-                    can_open = False
-                if not can_open:
-                    db = stack.enter_context(database.in_memory(db))
-                    with db.writing():
-                        db.put(lacking)
+                    if rows_change or "damaged" in str(error):
+                        self.warn(f"{error} Its run files are shown all the same.")
+                    can_write = False
+            if rows_change and not can_write:
+                db = stack.enter_context(database.in_memory(db))
+                with db.writing():
+                    differences.mend_rows(db)
             yield db
 
     def own_rows(self, columns: Iterable[str]) -> list[dict[str, Any]]:
-        """The runs made on this machine, submitted ones included."""
-        if not (self.path.exists() or self.folder.is_dir()):
+        """The runs made on this machine, submitted ones included. A restored one may have been made anywhere."""
+        if not self._exists():
             return []
-        ids = [runfile.id_in_name(name) for _, name in files_in(self.folder)]
-        return self.rows({"id": ids, "source": ["local", "community"]}, columns)
+        own = (name for place, name in files_in(*self.folders) if os.path.basename(place) != RESTORED)
+        return self.rows({"id": [runfile.id_in_name(name) for name in own], "source": ["local", "community"]}, columns)
 
     def rows(self, where: Where | None = None, columns: Iterable[str] = COLUMNS) -> list[dict[str, Any]]:
         with self.open() as db:
@@ -162,6 +171,14 @@ class Store:
     def runs(self, where: Where | None = None) -> list[Run]:
         with self.open() as db:
             return db.runs(where)
+
+
+def _try_to_lock(lock: sqlite3.Connection) -> bool:
+    try:
+        lock.execute("BEGIN EXCLUSIVE")
+    except sqlite3.OperationalError as error:
+        return "locked" not in str(error)  # Where no lock can be had at all, the import goes ahead.
+    return True
 
 
 def _rescue(run: Run) -> str:

@@ -15,7 +15,7 @@ from trainspeed.compare import reference
 from trainspeed.errors import InputError, StoreError
 from trainspeed.record import OWN_METHOD, Run
 from trainspeed.results import database, plausibility, runfile
-from trainspeed.results.store import TRACKED_SOURCES
+from trainspeed.results.syncing import TRACKED_SOURCES
 from trainspeed.spec import registry
 from trainspeed.spec.config import MODES
 from trainspeed.spec.precisions import PRECISIONS

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainspeed.errors import InputError
+from trainspeed.names import printable
 from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.spec.precisions import COMPRESSIONS, PRECISIONS
 from trainspeed.spec.switches import SWITCHES
@@ -142,7 +143,7 @@ class Config:
         if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d{1,3})?|cuda(:\d{1,3})(,\d{1,3})+", str(self.device)):
             raise InputError(f"--device must be auto, cpu, mps, cuda[:N] or xpu[:N], not {self.device!r}.")
         if self.label is not None and not (
-            isinstance(self.label, str) and len(self.label) <= MAX_LABEL and self.label.isprintable()
+            isinstance(self.label, str) and len(self.label) <= MAX_LABEL and printable(self.label) == self.label
         ):
             raise InputError(f"--label must be one line of at most {MAX_LABEL} printable characters.")
 

@@ -17,9 +17,11 @@ from trainspeed.jobs.ab import first_loss
 from trainspeed.jobs.ab.gate import FEWEST_PAIRS, Gate
 from trainspeed.jobs.ab.sides import Side
 from trainspeed.jobs.case import Session
+from trainspeed.jobs.interrupts import Interrupted
 from trainspeed.jobs.launch.workers import Launcher, WorkerFault
 from trainspeed.jobs.model_case import ModelCase
 from trainspeed.jobs.observer import SILENT, Observer
+from trainspeed.jobs.sampling import INTERRUPTED
 from trainspeed.record import AB_METHOD, Run
 from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.stats import Estimate
@@ -209,6 +211,8 @@ def compare(
                 # The first pair may have compiled, so it is no guide to the next.
                 pair_cost_s = time.monotonic() - began if len(pairs.times) > 1 else 0.0
                 ratio, verdict = gate.judge(pairs.times, work)
+    except KeyboardInterrupt as interrupt:
+        raise Interrupted([run.sealed() for run in pairs.runs(INTERRUPTED)] if pairs.times else []) from interrupt
     except _SideFault as error:
         runs = [run.sealed() for run in pairs.failed_runs(error)]
         cause = f"The {SIDES[error.side]}: {runs[error.side].error}"

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import socket
 import tempfile
 import time
@@ -86,7 +85,7 @@ class RankGroup:
         self.timeout = config.timeout
         self.size, _, here = planned_size(config)
         self._relay = Relay.of(launcher, config.timeout) if under_torchrun() else None
-        self._folder = tempfile.mkdtemp(prefix="trainspeed-")
+        self._folder = tempfile.TemporaryDirectory(prefix="trainspeed-", ignore_cleanup_errors=True)
         if self._relay:
             rank, local_rank, node = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "GROUP_RANK"))
             self._seats = [Seat(rank, local_rank, here, node)]
@@ -94,7 +93,7 @@ class RankGroup:
         else:
             port = _free_port()
             self._seats = [Seat(rank, rank, here, port=port) for rank in range(self.size)]
-            file, prefix = os.path.join(self._folder, "meeting"), ""
+            file, prefix = os.path.join(self._folder.name, "meeting"), ""
         self._join = protocol.Join(self.size, self.timeout, here == self.size, file, prefix)
         self._workers: dict[int, Worker] = {seat.rank: launcher.start(config.timeout) for seat in self._seats}
 
@@ -160,4 +159,4 @@ class RankGroup:
     def close(self) -> None:
         for worker in self._workers.values():
             worker.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.cleanup()

@@ -288,9 +288,9 @@ class Launcher:
     def __enter__(self) -> Launcher:
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
         if self.relay:
-            if kind is not KeyboardInterrupt:
+            if not isinstance(error, KeyboardInterrupt):
                 self.relay.leave()
             self.relay.worker.close()
         self.close()

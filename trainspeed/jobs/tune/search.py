@@ -9,6 +9,7 @@ from typing import Any
 
 from trainspeed.compare.pooling import interval
 from trainspeed.errors import InputError
+from trainspeed.jobs.interrupts import Interrupted
 from trainspeed.jobs.launch.workers import Launcher, WorkerFault
 from trainspeed.jobs.model_case import ModelCase, measure
 from trainspeed.jobs.observer import SILENT, Observer
@@ -40,10 +41,10 @@ class _Deadline(Observer):
     def phase(self, text: str) -> None:
         self.inner.phase(f"{self.title}: {text}")
 
-    def progress(self, share: float | None = None, text: str = "") -> None:
+    def progress(self, share: float | None = None, text: str = "", seconds_left: float | None = None) -> None:
         if time.monotonic() > self.deadline:
             raise OutOfTime
-        self.inner.progress(share, text)
+        self.inner.progress(share, text, seconds_left)
 
 
 @dataclass
@@ -103,18 +104,24 @@ class Tuner:
         self.result = Tuning([Trial({}, stock, run=run)])
         if run.status != "ok":
             return self.result
+        try:
+            self._improve(stock, run, started + budget_s)
+        except KeyboardInterrupt as interrupt:
+            raise Interrupted([run]) from interrupt
+        return self.result
+
+    def _improve(self, stock: Config, run: Run, deadline: float) -> None:
         case = ModelCase(stock, self.launcher)
         self.best.plan, self.planner = case.decide(), case.planner
         # The confirmation will take about as long as the stock run, less the framework's import.
         self._run_cost_s = stock.max_time + sum(s[1] for s in run.details["warmup"]) + 1
-        self._clock = _Deadline(self.observer, started + budget_s - self._run_cost_s)
+        self._clock = _Deadline(self.observer, deadline - self._run_cost_s)
         self._referee = Referee(self.launcher, stock.timeout, self._clock)
         self._search(is_host_bound=run.limited_by == "host")
         self.observer.phase("Confirming the winner")
         if len(self.result.ladder) > 1:
             winner = replace(self.best.config, max_time=stock.max_time)
             self.result.confirmed = measure(winner, self.launcher, self.observer)
-        return self.result
 
     @property
     def best(self) -> Trial:

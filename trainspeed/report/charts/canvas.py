@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import FuncFormatter, NullLocator
 
+from trainspeed import paths
 from trainspeed.names import device_key
 
 WIDTH_IN = 10.0
@@ -57,7 +58,8 @@ class Chart:
     notes: list[str] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
-        self.figure.savefig(path, dpi=DPI)
+        with paths.replacing(path) as partial:
+            self.figure.savefig(partial, dpi=DPI, format=path.suffix[1:].lower())
 
 
 @contextlib.contextmanager

@@ -130,6 +130,6 @@ def read_database(path: Path) -> list[Run]:
         with database.connect(path, read_only=True) as db:
             return [_whole_run(run.document()) for run in db.runs()]
     except StoreError as error:
-        raise InputError(str(error).partition(";")[0]) from error
+        raise InputError(str(error).partition(";")[0].rstrip(".")) from error
     except InputError as error:
         raise InputError(f"{path}: {error}") from error

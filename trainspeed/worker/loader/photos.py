@@ -34,10 +34,11 @@ def _picture(index: int) -> Image.Image:
 def generated(folder: Path) -> Path:
     """Made once. The folder appears whole or not at all."""
     if not folder.is_dir():
-        partial = Path(tempfile.mkdtemp(dir=folder.parent))
+        scratch = Path(tempfile.mkdtemp())
         for index in range(GENERATED):
-            (partial / str(index % 8)).mkdir(exist_ok=True)
-            _picture(index).save(partial / str(index % 8) / f"{index}.jpg", quality=92)
+            (scratch / str(index % 8)).mkdir(exist_ok=True)
+            _picture(index).save(scratch / str(index % 8) / f"{index}.jpg", quality=92)
+        partial = Path(shutil.move(scratch, folder.parent))  # Only a rename within one file system is atomic.
         with contextlib.suppress(OSError):  # Another process was quicker.
             partial.rename(folder)
         shutil.rmtree(partial, ignore_errors=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import tempfile
 from pathlib import Path
 
 from trainspeed import protocol
@@ -13,6 +15,7 @@ class LoaderRequests:
     def open_loader(self, request: protocol.OpenLoader) -> protocol.Images:
         from trainspeed.worker.loader import loading, photos  # Other cases do without numpy and PIL.
 
+        os.environ["TMPDIR"] = tempfile.tempdir = request.scratch
         folder = Path(request.folder)
         images = photos.find(photos.generated(folder) if request.generate else folder)
         digest, mean_bytes = photos.fingerprint(images)
