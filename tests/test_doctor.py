@@ -4,7 +4,7 @@ import pytest
 
 from trainspeed.jobs import doctor
 
-CARD = {"other_load_percent": 0, "slowdowns": [], "power_limit_w": 700, "default_power_limit_w": 700}
+CARD = {"other_load_percent": 0, "slowdowns": ["power cap"], "power_limit_w": 700, "default_power_limit_w": 700}
 HEALTHY = {
     "cpu_reason": None,
     "device_type": "cuda",
@@ -33,6 +33,9 @@ def test_a_healthy_machine_has_no_findings():
         ({"devices": {"cuda:1": CARD | {"other_load_percent": 40}}}, "cuda:1 is 40% busy"),
         ({"devices": {"cuda:0": CARD | {"slowdowns": ["heat"]}}}, "slowed by heat"),
         ({"devices": {"cuda:0": CARD | {"power_limit_w": 400}}}, "400 W of its usual 700 W"),
+        ({"devices": {"cuda:0": CARD | {"device_arch": "sm_61", "half": None}}}, "without it. Its fp16 is slower"),
+        ({"compiler": False, "device_type": "cpu", "os": "Windows 11 AMD64"}, "Install Visual Studio's"),
+        ({"compiler": False, "device_type": "mps", "os": "Darwin 15 arm64"}, "xcode-select"),
         ({"busy_cores": 3.5}, "keep 3.5 cores busy"),
         ({"threads": 64}, "64 threads on 8 usable cores"),
         ({"on_battery": True}, "battery"),

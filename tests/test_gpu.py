@@ -103,15 +103,26 @@ def test_the_lines_for_a_graph_train(options):
     assert_lines_train(snippet.code(make_run(lr=0.01, **parts, **options)), "cuda")
 
 
-def test_real_memory_beyond_the_cards_size_is_a_spill(on_gpu):
-    """Linux never spills, so the card is made out to have 1 GiB. What PyTorch holds is real."""
-    forward = "self.kept = None; self.kept = torch.empty(len(x) * 2**27, dtype=torch.uint8, device=x.device)"
-    extra = """
-    import types
-    torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(total_memory=2**30)
+def test_memory_beyond_what_was_free_is_a_spill(on_gpu):
+    """Linux never lends the host's memory. So another tenant, the worker's own child, holds all but 1 GiB of the card
+    and leaves in the first step. What is free and what PyTorch holds are both real.
     """
-    rows = on_gpu("-b", "4,9", forward=forward, extra=extra).rows
-    assert ["spilled" in row["flags"] for row in rows] == [False, True]
+    extra = """
+    import subprocess, sys
+    from trainspeed.worker import host
+    host.can_spill = lambda: True
+    hold = "import torch; x = torch.empty(torch.cuda.mem_get_info()[0] - 2**30, dtype=torch.uint8, device='cuda')"
+    if torch.cuda.is_initialized():
+        tenant = subprocess.Popen([sys.executable, "-uc", hold + "; print(); input()"], stdin=-1, stdout=-1)
+        tenant.stdout.readline()
+    """
+    forward = """
+    tenant.kill(), tenant.wait()
+    self.kept = None
+    self.kept = torch.empty(len(x) * 2**27, dtype=torch.uint8, device=x.device)
+    """
+    rows = on_gpu("-b", "2,9", forward=forward, extra=extra).rows
+    assert [(row["status"], "spilled" in row["flags"]) for row in rows] == [("ok", False), ("ok", True)]
 
 
 def test_resume_knows_that_a_variable_turns_tf32_on(model_file):

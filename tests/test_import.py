@@ -240,3 +240,83 @@ def test_our_own_runs_do_not_come_back_from_the_legacy_table(cli):
         Store().save(make_run(time, torchvision_version="0.26.0+cu130"))
     cli("plot", "--legacy", "--out", "old.md")
     assert "0 new, 2 already there" in cli("import", "old.md").out
+
+
+TIMM_ROW = "model,infer_img_size,infer_batch_size,infer_samples_per_sec,infer_step_time\nresnet50,224,256,{},64\n"
+MAX_Q = "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"
+TIMM_NAMES = {
+    "amp-nchw-pt291-cu128-4090": ("NVIDIA GeForce RTX 4090", "fp16", None),
+    "amp-nchw-pt291-cu128-rtx4090": ("NVIDIA GeForce RTX 4090", "fp16", None),
+    "amp-nchw-pt291-cu130-5090-dynamo": ("NVIDIA GeForce RTX 5090", "fp16", None),
+    "amp_bf16-nchw-pt291-cu130-pro6000maxq-dynamo": (MAX_Q, "bf16", None),
+    "bf16-nchw-pt291-cu130-pro6000maxq-dynamo": (MAX_Q, "bf16", "bf16"),
+    "fp32-nchw-pt240-cpu-i9_10940x-dynamo": ("Intel Core i9-10940X", "fp32", None),
+    "amp-nchw-pt291-cu130-newcard": ("newcard", "fp16", None),
+}
+
+
+def test_timms_file_names_give_the_card_and_the_precision(cli, tmp_path):
+    (folder := tmp_path / "timm").mkdir()
+    for number, name in enumerate(TIMM_NAMES):
+        (folder / f"benchmark-infer-{name}.csv").write_text(TIMM_ROW.format(4000 + number))
+    rows = sorted(cli("import", folder, "--json").rows, key=lambda row: row["throughput"])
+    assert [(row["device"], row["precision"], row["weight_dtype"]) for row in rows] == list(TIMM_NAMES.values())
+    assert len(cli("plot", "--json").rows) == len(TIMM_NAMES) - 1
+    assert cli("import", folder, "--device", "X", "--json").rows == []
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "model,device,batch_size,input_size,precision,throughput\nResNet50,RTX 4090,64,224,fp16,320",
+        "Network;GPU;BS;Resolution;dtype;Throughput (img/s)\nresnet-50;4090;64;224x224;AMP;320,0",
+        "| Architecture | Card | Batch | Image size | Precision | Step time (ms) | Notes |\n"
+        "|---|---|---|---|---|---|---|\n"
+        "| resnet50 | rtx4090 | 64 | 224 px | float16 | 200 | warm |",
+        "Model GPU Batch size Input size Precision images/sec\nResNet50 RTX 4090 64 224 fp16 320",
+        "model,gpu,input size,batch size,precision,time\nResNet50,RTX 4090,224,64,fp16,0.2 s",
+    ],
+)
+def test_a_table_with_obvious_columns_in_any_wording(read, table):
+    (run,) = read(table)
+    assert (run.model, run.device, run.batch_size, run.input_size) == ("ResNet50", "NVIDIA GeForce RTX 4090", 64, 224)
+    assert (run.precision, run.step_time_s, run.throughput, run.method) == ("fp16", 0.2, 320, "other-table")
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("model,gpu,score\nResNet50,4090,300", "needs columns for the model, the batch size, and the throughput"),
+        ("The model ran at this batch size and speed\nin 2026 on 3 of 4 cards", "needs columns for the model"),
+        ("model,batch,step time\nResNet50,64,200", "line 2: the step time has no unit"),
+        ("model,batch,img/s,dtype\nResNet50,64,200,int4", "line 2: precision must be one of"),
+    ],
+)
+def test_a_table_that_cannot_be_read_says_what_it_needs(read, table, message):
+    with pytest.raises(InputError, match=message):
+        read(table)
+
+
+def test_impossible_times_are_flagged_on_cards_that_we_know_and_on_others(cli, tmp_path):
+    cards = ["RTX 4090", "NVIDIA H100 NVL", "NVIDIA RTX A6000", "NVIDIA A10G"]
+    lines = [f"ResNet50,{card},224,64,{time}" for card in cards for time in (0.000092, 0.15)]
+    (tmp_path / "fast.csv").write_text("\n".join(["model,device,input_size,batch_size,time_each_step/s", *lines]))
+    assert [row["flags"] for row in cli("import", "fast.csv", "--json").rows] == [["implausible"], []] * 4
+
+
+def test_superlinear_scaling_is_flagged(cli, tmp_path):
+    lines = [f"BERT_base,H200,1,{cards},192,{speed}" for cards, speed in ((1, 840), (4, 3400), (8, 9320))]
+    header = "model,device,num_nodes,gpu_num_per_node,batch_size_per_device,throughput"
+    (tmp_path / "ladder.csv").write_text("\n".join([header, *lines]))
+    assert [row["flags"] for row in cli("import", "ladder.csv", "--json").rows] == [[], [], ["superlinear"]]
+    assert "An efficiency of 139% is superlinear" in cli("plot", "--scaling").out
+
+
+def test_a_card_that_a_far_weaker_one_outruns_is_marked(cli, tmp_path, shipped):
+    lines = ["ResNet50,RTX 4090,224,64,0.40", "ResNet50,RTX 3060,224,64,0.30", "ResNet18,RTX 4090,32,64,0.03"]
+    (tmp_path / "slow.csv").write_text("\n".join(["model,device,input_size,batch_size,time", *lines]))
+    for database in (["--db", shipped], []):
+        rows = cli("import", "slow.csv", "--json", *database).rows
+        assert [row["flags"] for row in rows] == [["too_slow"], [], []]
+    assert "RTX 4090, is too_slow: far below what the card should do" in cli("plot", "--compare").out
+    assert cli("import", "slow.csv", "--json").rows == []

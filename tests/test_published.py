@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from helpers import ROOT, make_run
 
-from trainspeed.compare import neighbours, reference, scaling
+from trainspeed.compare import neighbours, oddities, reference, scaling
 from trainspeed.compare.pooling import pool
 from trainspeed.report import neighbours_text
 from trainspeed.results import plausibility, runfile
@@ -46,9 +46,14 @@ def test_the_share_of_the_peak_goes_by_precision(precision, peak):
     assert run.peak_share == pytest.approx(6 * 4.087156736e9 * 640 / 1e12 / peak)
 
 
-def test_an_unknown_card_has_no_share_and_is_not_doubted():
-    run = plausibility.checked(make_run(1e-6))
-    assert (run.peak_share, run.flags) == (None, ())
+@pytest.mark.parametrize(("seconds", "flags"), [(5e-4, ()), (92e-6, ("implausible",))])
+def test_an_unknown_card_has_no_share_and_is_held_only_to_what_no_card_could_do(seconds, flags):
+    run = plausibility.checked(make_run(seconds))
+    assert (run.peak_share, run.flags) == (None, flags)
+
+
+def test_no_published_figure_is_odd(shipped):
+    assert list(oddities.find(Store(shipped).rows())) == []
 
 
 def test_memory_bandwidth_rules_a_time_out_too():

@@ -1,9 +1,14 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
+from helpers import make_run
 
 from trainspeed import privacy
 from trainspeed.jobs import telemetry
+from trainspeed.report import advice
 
-LIMITS = {"max_sm_clock_mhz": 2000}
+LIMITS = {"max_sm_clock_mhz": 2000, "power_limit_w": 70, "default_power_limit_w": 70}
 
 
 def readings(clock=1900, slowdowns=0, processes=lambda i: 1, energy=lambda i: 60_000 * i):
@@ -23,7 +28,7 @@ def test_power_comes_from_the_energy_counter_where_there_is_one():
     ("seen", "load", "flags"),
     [
         (readings(slowdowns=0x4), 0, set()),
-        (readings(slowdowns=0x4, clock=1200), 0, {"throttled"}),
+        (readings(slowdowns=0x4, clock=1000), 0, set()),
         (readings(slowdowns=0x20), 0, {"throttled"}),
         (readings(slowdowns=0x1, clock=300), 0, set()),
         (readings(), 60, {"busy"}),
@@ -34,6 +39,38 @@ def test_power_comes_from_the_energy_counter_where_there_is_one():
 def test_flags(seen, load, flags):
     report = telemetry.summarise(seen, load, LIMITS)
     assert (report.throttled, report.busy) == ("throttled" in flags, "busy" in flags)
+
+
+def test_a_power_cap_throttles_only_if_it_was_lowered_and_costs_clock_speed():
+    lowered = LIMITS | {"power_limit_w": 50}
+    reports = [telemetry.summarise(readings(slowdowns=0x4, clock=clock), 0, lowered) for clock in (1900, 1000)]
+    assert [report.throttled for report in reports] == [False, True]
+    ((_, text),) = advice.warnings(make_run(flags=("throttled",), details={"telemetry": reports[1].details}))
+    assert "lowered to 50 W" in text and "cooling" not in text
+
+
+@pytest.mark.parametrize(
+    "removed", [["Temperature", "CurrentClocksThrottleReasons"], ["TemperatureV", "CurrentClocksEventReasons"]]
+)
+@pytest.mark.parametrize("kind", ["GPU", "MIG"])
+def test_a_card_is_found_and_read_under_old_and_new_names(monkeypatch, removed, kind):
+    def handle(uuid):
+        if uuid != f"{kind}-1234":
+            raise LookupError
+        return "handle"
+
+    calls = {"Temperature": 55, "TemperatureV": 55, "CurrentClocksThrottleReasons": 4, "CurrentClocksEventReasons": 4}
+    present = {
+        f"nvmlDeviceGet{name}": lambda *_, value=value: value for name, value in calls.items() if name not in removed
+    }
+    constants = dict.fromkeys(["NVML_CLOCK_SM", "NVML_CLOCK_MEM", "NVML_TEMPERATURE_GPU"], 0)
+    nvml = SimpleNamespace(
+        NVMLError=LookupError, nvmlInit=int, nvmlDeviceGetHandleByUUID=handle, **present, **constants
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    reading = telemetry.Card.find("1234").read()
+    assert (reading.temperature_c, reading.slowdowns, reading.power_mw) == (55, 4, None)
+    assert telemetry.Card.find("other") is None
 
 
 @pytest.mark.parametrize(

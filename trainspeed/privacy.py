@@ -15,6 +15,7 @@ SPEED_VARIABLES = (
     "CUDA_DEVICE_MAX_CONNECTIONS",
     "CUDA_LAUNCH_BLOCKING",
     "CUDA_MODULE_LOADING",
+    "HIPBLASLT_ALLOW_TF32",
     "HSA_OVERRIDE_GFX_VERSION",
     "KMP_AFFINITY",
     "KMP_BLOCKTIME",
@@ -55,7 +56,7 @@ PRIVATE_PATTERNS = {
 def own_names() -> dict[str, re.Pattern[str]]:
     """Patterns for this machine's host name and user name."""
     names = {"host": socket.gethostname()}
-    with contextlib.suppress(OSError, KeyError):  # A container's user may have no name.
+    with contextlib.suppress(OSError, KeyError, ImportError):  # A container's user may have no name.
         names["user"] = getpass.getuser()
     return {
         kind: re.compile(rf"(?<!\w)(?:{re.escape(name)}|{re.escape(name.split('.')[0])})(?!\w)")

@@ -151,6 +151,8 @@ class Run:
 
     unit: str | None = None
     checkpointing: bool | None = None
+    weight_dtype: str | None = None
+    gather_dtype: str | None = None
 
     samples: tuple[Sample, ...] = field(default=(), repr=False)
     details: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
@@ -212,6 +214,7 @@ class Key(NamedTuple):
     precision: str | None
     # In the order of SWITCHES. None is unknown.
     switches: tuple[bool | None, ...]
+    weight_dtype: str | None
     optimizer: str | None
     clip: float | None
     clipped: bool | None
@@ -222,6 +225,7 @@ class Key(NamedTuple):
     accumulation: int | None
     compression: str | None
     sync_bn: bool | None
+    gather_dtype: str | None
     workers: int | None
     pipeline: str | None
     variant: str | None
@@ -237,7 +241,7 @@ class Key(NamedTuple):
 
     def task(self) -> Key:
         """The case without its recipe: the same arithmetic, by whatever means."""
-        return self.case()._replace(precision=None, switches=())
+        return self.case()._replace(precision=None, switches=(), weight_dtype=None, gather_dtype=None)
 
     def is_stock(self) -> bool:
         return self.precision == STOCK.name and not any(self.switches)

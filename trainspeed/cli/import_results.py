@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from trainspeed.cli import terminal
+    from trainspeed.compare import oddities
     from trainspeed.results import intake
     from trainspeed.results.store import Store
 
@@ -38,8 +39,9 @@ def main(args: argparse.Namespace) -> int:
         if unnamed := intake.without_device(report):
             say(f"{report.path} names no device for {count(unnamed, 'run')}, which are `unknown` and unranked.")
             say("To name it: `forget --device unknown`, then import again with --device.")
-    if implausible := sum("implausible" in run.flags for run in added):
-        say(f"Flagged {count(implausible, 'run')} `implausible`: faster than the card can be.")
+    for flag, meaning in {"implausible": "faster than the card can be", **oddities.MEANINGS}.items():
+        if flagged := sum(flag in run.flags for run in added):
+            say(f"Flagged {count(flagged, 'run')} `{flag}`: {meaning}.")
     if args.json:
         for run in added:
             terminal.print_json(run.row())

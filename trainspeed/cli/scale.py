@@ -81,6 +81,8 @@ def main(args: argparse.Namespace) -> int:
         title, *cells = tables.ladder_cells([ladder])
         lines = [title, *(line + _links(row) for line, row in zip(cells, rows, strict=True))]
         terminal.print_table([*tables.ladder_header([ladder]), "Communication", "All-reduce"], lines, range(8))
+    for note in tables.ladder_notes([ladder] if ladder else []):
+        terminal.warn(note)
     if ladder and not ladder.one_device:
         terminal.warn("There is no one-device run with the same settings, so no speedup. Add 1 to --procs.")
     for run in runs:

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainspeed.names import canonical_device, device_key
-from trainspeed.spec.precisions import PRECISIONS
+from trainspeed.spec.precisions import FP32, PRECISIONS, STOCK
 
 COUNTS_FILE = Path(__file__).with_name("counts.csv")
+# Of cards that have no row in peaks.csv.
+SHORT_NAMES = {"pro6000maxq": "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"}
 
 
 def _read(path: Path) -> list[dict[str, str]]:
@@ -32,6 +34,8 @@ class Peaks(NamedTuple):
         if precision is None:
             return max(self.tflops, key=self.tflops.__getitem__)
         unit = PRECISIONS[precision].peak if precision in PRECISIONS else precision
+        if precision == STOCK.name and self.name.startswith("AMD"):  # ROCm uses TF32 only when it is asked to.
+            unit = FP32.peak
         return unit if unit in self.tflops else "fp32"
 
 
@@ -50,9 +54,17 @@ def peaks(device: str) -> Peaks | None:
 
 
 def device_name(text: str) -> str:
-    """The driver's own name for a known card, however it was typed: `rtx4090`, `RTX 4090`."""
-    known = peaks(text)
-    return known.name if known else canonical_device(text)
+    """The driver's own name for a known card, however it was typed: `4090`, `rtx4090`, `RTX 4090`."""
+    known = peaks(text) or peaks(f"RTX {text}") or peaks(f"GTX {text}")
+    return known.name if known else SHORT_NAMES.get(device_key(text)) or canonical_device(text)
+
+
+@cache
+def beyond_any_card() -> Peaks:
+    """A limit for an unknown card: twice the best known figures, which leaves room for the next generation."""
+    known = _peaks().values()
+    tflops = max(rate for card in known for rate in card.tflops.values())
+    return Peaks("any card", {FP32.peak: 2 * tflops}, 2 * max(card.bandwidth_gb_s for card in known))
 
 
 class Counts(NamedTuple):

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from trainspeed.compare.pooling import Pool, grouped, pool
 from trainspeed.record import Key, Row
 
+# More devices cannot be more than proportionally faster, beyond what caches and noise give.
+SUPERLINEAR = 1.1
+
 
 @dataclass(frozen=True)
 class Ladder:
@@ -22,6 +25,9 @@ class Ladder:
         speedup = self.speedup(rung)
         return speedup and speedup / rung.key.world_size
 
+    def is_superlinear(self, rung: Pool) -> bool:
+        return (self.efficiency(rung) or 0) > SUPERLINEAR
+
 
 def _without_devices(key: Key) -> Key:
     return key._replace(world_size=1, nodes=None, devices_per_node=None)
@@ -29,7 +35,7 @@ def _without_devices(key: Key) -> Key:
 
 def _on_one_device(key: Key) -> Key:
     """How ranks share their work means nothing to a single device."""
-    return _without_devices(key)._replace(strategy=None, compression=None, sync_bn=None)
+    return _without_devices(key)._replace(strategy=None, compression=None, sync_bn=None, gather_dtype=None)
 
 
 def ladders(pools: Iterable[Pool]) -> list[Ladder]:

@@ -3,46 +3,34 @@
 from __future__ import annotations
 
 import os
-import time
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
+
+import psutil
 
 from trainspeed import protocol
 from trainspeed.jobs import telemetry
 from trainspeed.jobs.launch.workers import Launcher
 from trainspeed.machine import Device
 from trainspeed.spec.config import Config
+from trainspeed.worker.host import optional
 
 SLOWING_VARIABLES = {
     "CUDA_LAUNCH_BLOCKING": "1",
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
     "NVIDIA_TF32_OVERRIDE": "0",
 }
+COMPILER_ADVICE = {
+    "Windows": "Install Visual Studio's C++ build tools, and work in their command prompt",
+    "Darwin": "Run `xcode-select --install`",
+}
 
 
-def _busy_cores() -> float | None:
+def _busy_cores() -> float:
     """How many cores other programs use just now."""
-
-    def ticks() -> tuple[int, int]:
-        counts = [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
-        return sum(counts) - counts[3] - counts[4], sum(counts)
-
-    try:
-        busy, total = ticks()
-        time.sleep(0.3)
-        busy_later, total_later = ticks()
-    except (OSError, ValueError):
-        return None
-    return round((os.cpu_count() or 1) * (busy_later - busy) / max(1, total_later - total), 1)
-
-
-def _setting(pattern: str) -> set[str]:
-    try:
-        return {path.read_text().strip() for path in Path("/sys").glob(pattern)}
-    except OSError:
-        return set()
+    return round((os.cpu_count() or 1) * psutil.cpu_percent(0.3) / 100, 1)
 
 
 def _described(device: Device) -> dict[str, Any]:
@@ -73,22 +61,25 @@ def survey(device: str, launcher: Launcher) -> dict[str, Any]:
         packages=inventory.packages,
         compiler=inventory.has_compiler,
         available_memory_bytes=inventory.available_memory_bytes,
-        busy_cores=_busy_cores(),
-        on_battery="Discharging" in _setting("class/power_supply/BAT*/status"),
+        busy_cores=optional(_busy_cores),
+        on_battery=bool(optional(lambda: psutil.sensors_battery().power_plugged is False)),
     )
 
 
 def _card_findings(name: str, card: dict[str, Any]) -> Iterator[str]:
+    if re.fullmatch(r"sm_[3-6]\d", card.get("device_arch") or ""):
+        slow_half = "" if card["half"] else " Its fp16 is slower than fp32, so --fast keeps stock precision."
+        yield f"{name} is older than Volta, so --compile will fail and --fast will go without it.{slow_half}"
     if "slowdowns" not in card:
         if name.startswith("cuda"):
             yield f"{name} gives no power, clock or load readings; those need an NVIDIA card and nvidia-ml-py."
         return
     if (card["other_load_percent"] or 0) >= telemetry.BUSY_PERCENT:
         yield f"{name} is {card['other_load_percent']}% busy with other work. Stop that before measuring."
-    if card["slowdowns"]:
-        yield f"{name} is slowed by {' and '.join(card['slowdowns'])}. Check its cooling and power supply."
-    limit, default = card["power_limit_w"], card["default_power_limit_w"]
-    if limit and default and limit < 0.95 * default:
+    if causes := [cause for cause in card["slowdowns"] if cause != "power cap"]:
+        yield f"{name} is slowed by {' and '.join(causes)}. Check its cooling and power supply."
+    if telemetry.is_lowered(card):
+        limit, default = card["power_limit_w"], card["default_power_limit_w"]
         yield f"{name} is limited to {limit:.0f} W of its usual {default:.0f} W, so it will be slower than others."
 
 
@@ -105,11 +96,15 @@ def findings(facts: dict[str, Any]) -> Iterator[str]:
         yield "The machine runs on its battery, which lowers clocks. Plug it in."
     if (facts["available_memory_bytes"] or 2**40) < 6 * 2**30:
         yield "Under 6 GiB of host memory is free; large models and CPU runs may need a smaller batch."
-    if not facts["compiler"]:
-        yield "No C++ compiler was found, so --compile will fail and --fast will go without it. Install g++."
+    system = (facts["os"] or "").partition(" ")[0]
+    # On Windows, triton-windows brings a compiler of its own, and code for a GPU needs no other.
+    if not facts["compiler"] and (system, facts["device_type"]) != ("Windows", "cuda"):
+        remedy = COMPILER_ADVICE.get(system, "Install g++")
+        yield f"No C++ compiler was found, so --compile will fail and --fast will go without it. {remedy}."
     if facts["device_type"] == "cuda" and not facts["packages"]["triton"]:
-        yield "Triton is missing, so --compile will fail on the GPU and --fast will go without it."
-    if facts["device_type"] == "cuda" and facts["os"].startswith(("Windows", "WSL")):
+        remedy = " Run `pip install triton-windows`." if system == "Windows" else ""
+        yield f"Triton is missing, so --compile will fail on the GPU and --fast will go without it.{remedy}"
+    if facts["device_type"] == "cuda" and system in ("Windows", "WSL"):
         yield "This system spills to host memory when the card is full: a too large batch is slow, not `oom`."
     for name, value in SLOWING_VARIABLES.items():
         if facts["variables"].get(name) == value:

@@ -96,6 +96,11 @@ class ModelCase(Case[ModelSession]):
     def _open(self) -> ModelSession:
         if ranks.has_ranks(self.config) and (notice := FRAMEWORKS[self.config.framework].ranks_notice):
             self.observer.notice(notice)
+        if (copies := ranks.unconnected_copies()) > 1:
+            self.observer.notice(
+                f"This may be one of {copies} tasks of srun or mpirun. They do not train together, and each saves a "
+                "run of its own. For one job on all GPUs, start torchrun once on each node: see docs/scaling.md."
+            )
         self.observer.phase("Starting")
         session = ModelSession(self.config, self.launcher, self.observer)
         try:

@@ -10,6 +10,7 @@ from trainspeed.errors import InputError
 from trainspeed.jobs.launch import ranks
 from trainspeed.machine import Machine
 from trainspeed.protocol import Counts, Setup
+from trainspeed.record import minor_version
 from trainspeed.spec import refusals
 from trainspeed.spec.config import Config
 from trainspeed.spec.frameworks import FRAMEWORKS
@@ -48,7 +49,7 @@ class Planner:
         device = self.machine.device
         if device.type and config.precision and PRECISIONS[config.precision].tf32 and not device.has_tf32:
             raise InputError(
-                f"--precision {config.precision} needs an NVIDIA GPU of the Ampere generation or later, "
+                f"--precision {config.precision} needs an NVIDIA GPU since Ampere or an AMD Instinct since the MI300, "
                 f"not {device.name}; use fp32 or bf16."
             )
         if device.type not in ("cuda", None):
@@ -69,6 +70,8 @@ class Planner:
         on = set(FRAMEWORKS[config.framework].always_on)
         for name, switch in SWITCHES.items():
             asked, reason = getattr(config, name), self.obstacle(switch, config)
+            if name == "fused_optimizer" and precision.scales_loss and self._fused_ignores_scale():
+                reason = f"ignores {precision.name}'s loss scale on MPS before torch 2.13, and would diverge"
             if asked and reason:
                 raise refusals.refused(switch, reason)
             if asked or (asked is None and config.fast and switch.in_fast and not reason and name not in failed):
@@ -86,6 +89,10 @@ class Planner:
             else:
                 on.remove("cuda_graph")
         return frozenset(on)
+
+    def _fused_ignores_scale(self) -> bool:
+        version = minor_version(self.machine.software.torch_version) or "0"
+        return self.machine.device.type == "mps" and tuple(map(int, version.split("."))) < (2, 13)
 
     def _workload(self, config: Config) -> Workload:
         counts = self.counts

@@ -27,7 +27,7 @@ Number = TypeVar("Number", int, float)
 
 
 def key(plan: Plan, machine: Machine) -> Key:
-    rest = {"method": OWN_METHOD, "variant": None, "workers": None, "pipeline": None}
+    rest = {"method": OWN_METHOD, "variant": None, "workers": None, "pipeline": None, "weight_dtype": None}
     return comparison_key(dict(**plan.settings(), **machine.columns(), **rest))
 
 

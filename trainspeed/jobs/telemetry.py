@@ -6,11 +6,14 @@ The parent does the reading, so none of it competes with the worker for the inte
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, linear_regression, median
 from typing import Any, NamedTuple
+
+from trainspeed.worker.host import optional
 
 POLL_S = 0.2
 BUSY_PERCENT = 10
@@ -18,6 +21,7 @@ BUSY_PERCENT = 10
 LINGER_S = 1.5
 POWER_CAP = 0x4
 SLOWDOWNS = {POWER_CAP: "power cap", 0x8: "hardware slowdown", 0x60: "heat", 0x80: "power brake"}
+OLDER_NAMES = {"TemperatureV": "Temperature", "CurrentClocksEventReasons": "CurrentClocksThrottleReasons"}
 
 
 class Reading(NamedTuple):
@@ -44,21 +48,26 @@ class Card:
             import pynvml
         except ImportError:
             return None
-        with contextlib.suppress(pynvml.NVMLError):
+
+        def handle() -> Any:
             pynvml.nvmlInit()
-            if uuid:
-                return cls(pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid.removeprefix('GPU-')}"))
-            if pynvml.nvmlDeviceGetCount() == 1:  # torch 2.4 gives no UUID
-                return cls(pynvml, pynvml.nvmlDeviceGetHandleByIndex(0))
-        return None
+            if not uuid:  # torch 2.4 gives none
+                return pynvml.nvmlDeviceGetHandleByIndex(0) if pynvml.nvmlDeviceGetCount() == 1 else None
+            bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
+            whole = optional(lambda: pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{bare}"))
+            return whole or pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{bare}")
+
+        return cls(pynvml, found) if (found := optional(handle)) else None
 
     def _get(self, name: str, *arguments: int) -> Any:
-        with contextlib.suppress(self._nvml.NVMLError):
-            return getattr(self._nvml, f"nvmlDeviceGet{name}")(self._handle, *arguments)
+        """An old driver lacks a call's newer name, and a future one will lack its older."""
+        for each in filter(None, (name, OLDER_NAMES.get(name))):
+            with contextlib.suppress(self._nvml.NVMLError, AttributeError):
+                return getattr(self._nvml, f"nvmlDeviceGet{each}")(self._handle, *arguments)
         return None
 
-    def driver(self) -> str:
-        return self._nvml.nvmlSystemGetDriverVersion()
+    def driver(self) -> str | None:
+        return optional(self._nvml.nvmlSystemGetDriverVersion)
 
     def limits(self) -> dict[str, float | None]:
         enforced, default = self._get("EnforcedPowerLimit"), self._get("PowerManagementDefaultLimit")
@@ -77,8 +86,8 @@ class Card:
             self._get("PowerUsage"),
             self._get("ClockInfo", self._nvml.NVML_CLOCK_SM),
             self._get("ClockInfo", self._nvml.NVML_CLOCK_MEM),
-            self._get("Temperature", self._nvml.NVML_TEMPERATURE_GPU),
-            self._get("CurrentClocksThrottleReasons"),
+            self._get("TemperatureV", self._nvml.NVML_TEMPERATURE_GPU),
+            self._get("CurrentClocksEventReasons"),
             None if processes is None else len(processes),
         )
 
@@ -123,6 +132,11 @@ def average_power(readings: Sequence[Reading]) -> float | None:
     return fmean(powers) / 1000 if len(powers) >= 4 else None
 
 
+def is_lowered(limits: Mapping[str, Any]) -> bool:
+    """Whether the card's power limit is below its usual one."""
+    return bool((limits.get("power_limit_w") or math.inf) < 0.95 * (limits.get("default_power_limit_w") or 0))
+
+
 class Report(NamedTuple):
     power_w: float | None
     sm_clock_mhz: float | None
@@ -139,7 +153,8 @@ def summarise(readings: Sequence[Reading], other_load: int | None, limits: dict[
     shares = {name: fmean(bool(mask & bits) for mask in masks) for bits, name in SLOWDOWNS.items() if masks}
     slowdowns = {name: round(share, 2) for name, share in shares.items() if share >= 0.1}
     processes = _known(readings, "processes")
-    # A healthy card at full load touches its power cap; that counts once it costs a fifth of the clock.
+    # A healthy card at full load sits at its power cap, and a T4 or an L4 then runs at half its top clock.
+    # So the cap counts only if someone has lowered it, and it costs a fifth of the clock.
     slow_clock = bool(clocks) and median(clocks) < 0.8 * (limits["max_sm_clock_mhz"] or 0)
     seen = {"slowdowns": slowdowns, "other_load_percent": other_load, "compute_processes": max(processes, default=None)}
     return Report(
@@ -147,7 +162,7 @@ def summarise(readings: Sequence[Reading], other_load: int | None, limits: dict[
         median(clocks) if clocks else None,
         median(memory_clocks) if memory_clocks else None,
         max(_known(readings, "temperature_c"), default=None),
-        throttled=bool(slowdowns.keys() - {SLOWDOWNS[POWER_CAP]} or (slowdowns and slow_clock)),
+        throttled=bool(slowdowns.keys() - {SLOWDOWNS[POWER_CAP]} or (slowdowns and slow_clock and is_lowered(limits))),
         busy=(other_load or 0) >= BUSY_PERCENT or bool(processes and max(processes) > processes[0]),
         details=limits | seen,
     )

@@ -30,8 +30,10 @@ def _unsteady(run: Run) -> str:
 
 
 def _throttled(run: Run) -> str:
-    causes = " and ".join(run.details["telemetry"]["slowdowns"])
-    return f"the card lowered its clock ({causes}). Check its cooling and power limit with `doctor`."
+    seen = run.details["telemetry"]
+    if list(seen["slowdowns"]) == ["power cap"]:
+        return f"the card's power limit is lowered to {seen['power_limit_w']:.0f} W, which cost it clock speed."
+    return f"the card lowered its clock ({' and '.join(seen['slowdowns'])}). Check its cooling and power supply."
 
 
 def _straggler(run: Run) -> str:
@@ -66,7 +68,7 @@ _ADVICE: dict[str, Callable[[Run], str]] = {
     "partly_trained": _partly_trained,
     "host_bound": _host_bound,
     "straggler": _straggler,
-    "spilled": lambda _: "more memory was in use than the card has, which is slow. Use a smaller batch.",
+    "spilled": lambda _: "more memory was in use than the card had free, which is slow. Use a smaller batch.",
     "implausible": lambda run: f"{plausibility.impossibility(run)}, so it is not ranked. Does the model skip work?",
 }
 

@@ -57,6 +57,8 @@ def recipe(row: Row) -> str:
     if all(SWITCHES[name].needs_in_model for name in lacking):
         without = " or ".join(units.plural(name.replace("_", " ")) for name in lacking)
         parts = [f"--fast without {without}" if lacking else "--fast", *(s.label for s in on if not s.in_fast)]
+    if row.get("weight_dtype"):
+        parts.insert(0, f"{row['weight_dtype']} weights")
     return ", ".join([row["precision"] or "precision unknown", *parts])
 
 
@@ -79,7 +81,8 @@ def _devices(row: Row) -> str:
 
 def _sharing(row: Row) -> str:
     compression = row["compression"] and f"{row['compression']} gradients"
-    return ", ".join(filter(None, [row["strategy"], compression, row["sync_bn"] and "SyncBatchNorm"]))
+    gathers = row["gather_dtype"] and f"gathered in {row['gather_dtype']}"
+    return ", ".join(filter(None, [row["strategy"], gathers, compression, row["sync_bn"] and "SyncBatchNorm"]))
 
 
 # Every part of the comparison key, in the order that a label gives them. "" is the usual value.

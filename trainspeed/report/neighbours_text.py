@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from trainspeed.compare.neighbours import Neighbours
 from trainspeed.compare.pooling import Pool
+from trainspeed.jobs.telemetry import is_lowered
 from trainspeed.record import OWN_METHOD, Run, comparison_key
 from trainspeed.report import labels, units
 from trainspeed.spec.frameworks import FRAMEWORKS
@@ -34,7 +35,7 @@ def _causes(run: Run, others: list[Pool], slower: bool) -> str:
     if slower:
         causes += [FLAG_CAUSES[flag] for flag in run.flags if flag in FLAG_CAUSES]
         power = run.details.get("telemetry", {})
-        if (power.get("power_limit_w") or 1e9) < 0.95 * (power.get("default_power_limit_w") or 0):
+        if is_lowered(power):
             causes.append(f"its power limit is lowered to {power['power_limit_w']:.0f} W")
     elif all(other.key.method != OWN_METHOD for other in others):
         causes.append("the others were timed by another method, which may count warm-up")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import shlex
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -39,7 +41,7 @@ def command(plan: Plan) -> str:
     for name, value in values.items():
         if value and value != getattr(Config, name, None):
             words += [option(name)] if value is True else [option(name), str(value)]
-    return shlex.join(words)
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def _set_up(run: Run, precision: Precision) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
+from trainspeed.compare.oddities import MEANINGS
 from trainspeed.compare.pooling import Pool
 from trainspeed.compare.scaling import Ladder
 from trainspeed.record import COLUMNS, Key, Row, comparison_key
@@ -46,11 +47,21 @@ def in_order(pools: Sequence[Pool]) -> list[Pool]:
 
 
 def ladder_rows(ladders: Sequence[Ladder]) -> list[dict[str, Any]]:
-    return [
-        pooled_row(rung) | {"speedup": ladder.speedup(rung), "efficiency": ladder.efficiency(rung)}
-        for ladder in ladders
-        for rung in ladder.rungs
+    return [_rung_row(ladder, rung) for ladder in ladders for rung in ladder.rungs]
+
+
+def _rung_row(ladder: Ladder, rung: Pool) -> dict[str, Any]:
+    row: dict[str, Any] = pooled_row(rung) | {"speedup": ladder.speedup(rung), "efficiency": ladder.efficiency(rung)}
+    if ladder.is_superlinear(rung):
+        row["flags"] = sorted({*row["flags"], "superlinear"})
+    return row
+
+
+def ladder_notes(ladders: Sequence[Ladder]) -> list[str]:
+    odd = [
+        f"{ladder.efficiency(rung):.0%}" for ladder in ladders for rung in ladder.rungs if ladder.is_superlinear(rung)
     ]
+    return [f"An efficiency of {' or '.join(odd)} is superlinear: {MEANINGS['superlinear']}."] if odd else []
 
 
 def _cell(column: str, show: Callable[[Any], str] = str) -> Callable[[Row], str]:

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainspeed.compare import reference
+from trainspeed.compare import oddities, reference
+from trainspeed.compare.pooling import POOL_COLUMNS
 from trainspeed.errors import InputError
 from trainspeed.names import UNKNOWN_DEVICE, device_key
 from trainspeed.record import AB_METHOD, OWN_METHOD, Row, Run, minor_version
 from trainspeed.results import importers, plausibility
+from trainspeed.results.database import Database
 from trainspeed.results.importers import older_script
 from trainspeed.results.importers.source import NotResults, Unfinished
 from trainspeed.results.store import Store
@@ -21,7 +23,7 @@ MAX_FILES = 200_000
 # Other tools' figures have no id. Two are the same figure when these match.
 FIGURE = (
     *("method", "model", "mode", "framework", "batch_size", "input_size", "precision", "channels_last", "compile"),
-    *("clipped", "world_size", "nodes", "workers", "pipeline", "pair_id", "step_time_s"),
+    *("clipped", "world_size", "nodes", "workers", "pipeline", "pair_id", "step_time_s", "weight_dtype"),
 )
 # These must match too, unless one side lacks them: a table row has no date, but its log has.
 IF_KNOWN = ("created_at", "torchvision_version", "framework_version")
@@ -145,6 +147,7 @@ def import_files(paths: Sequence[Path], store: Store, device: str | None = None)
     with store.importing() as db:
         ledger = Ledger(db.rows(columns=KNOWN_COLUMNS))
         reports = [_read(path, named, device, ledger) for path, named in files]
+        _flag_oddities([report for report, _ in reports], db)
         # A run file completes the copy of its row that an export brought in.
         whole = {run.id: run for _, runs in reports for run in runs if run.samples}
         bare = [run for run in db.runs({"id": list(whole), "source": ["imported"]}) if not run.samples]
@@ -152,6 +155,17 @@ def import_files(paths: Sequence[Path], store: Store, device: str | None = None)
         completed = [replace(whole[run.id], source="imported") for run in [*bare, *added] if run.id in whole]
         store.put(db, list({run.id: run for run in [*added, *completed]}.values()))
     return [report for report, _ in reports]
+
+
+def _flag_oddities(reports: Sequence[FileReport], db: Database) -> None:
+    """Other tools' new figures are held against each other, and against what the database has."""
+    figures = {run.id: run for report in reports for run in report.added if run.method not in (OWN_METHOD, AB_METHOD)}
+    stored = db.rows({"model": list({run.model for run in figures.values()})}, POOL_COLUMNS)
+    for run_id, flag in oddities.find([*stored, *(run.row() for run in figures.values())]):
+        if run_id in figures:
+            figures[run_id] = figures[run_id].flagging(**{flag: True})
+    for report in reports:
+        report.added = [figures.get(run.id, run) for run in report.added]
 
 
 def _read(path: Path, named: bool, device: str | None, ledger: Ledger) -> tuple[FileReport, list[Run]]:

@@ -28,18 +28,19 @@ def _share(run: Run, peaks: reference.Peaks, precision: str | None) -> float | N
 
 
 def impossibility(run: Run) -> str | None:
-    """Why the card cannot have been this fast. An unknown card is never doubted."""
-    peaks = reference.peaks(run.device)
-    if not peaks or not run.step_time_s:
+    """Why the card cannot have been this fast. An unknown card is held only to what no card could do."""
+    if not run.step_time_s:
         return None
+    known = reference.peaks(run.device)
+    peaks, whose = known or reference.beyond_any_card(), "the card's" if known else "any card's"
     # Other tools say "fp32" whether or not TF32 was on.
     precision = "stock" if run.precision == "fp32" and run.method != OWN_METHOD else run.precision
     if (share := _share(run, peaks, precision) or 0) > ARITHMETIC_SAVING:
-        return f"it implies {share:.1f} times the card's peak arithmetic rate"
+        return f"it implies {share:.1f} times {whose} peak arithmetic rate"
     if not run.model_hash and run.model not in SPARSE_MODELS:
         moved = (run.params or 0) * BYTES_PER_PARAMETER.get(run.mode, 0) - 2 * LARGEST_CACHE_BYTES
         if (share := moved / run.step_time_s / (peaks.bandwidth_gb_s * 1e9)) > 1.5:
-            return f"its weights alone would need {share:.1f} times the card's memory bandwidth"
+            return f"its weights alone would need {share:.1f} times {whose} memory bandwidth"
     return None
 
 

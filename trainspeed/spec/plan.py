@@ -77,6 +77,11 @@ class Plan:
     recipe: Recipe = Recipe()
     layout: Layout = Layout()
 
+    @property
+    def gather_dtype(self) -> str | None:
+        """The 16-bit precision in which FSDP gathers the weights. None is their own."""
+        return self.recipe.precision if self.layout.strategy == "fsdp" and self.recipe.arithmetic.autocast else None
+
     def settings(self) -> dict[str, Any]:
         """As columns of a run."""
         workload, layout = self.workload, self.layout
@@ -103,6 +108,7 @@ class Plan:
             accumulation=layout.accumulation,
             compression=layout.compression,
             sync_bn=layout.sync_bn or None,
+            gather_dtype=self.gather_dtype,
         )
 
     def with_recipe(self, precision: str, switches: Iterable[str] = ()) -> Plan:

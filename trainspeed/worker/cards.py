@@ -16,7 +16,8 @@ def index(wanted: str, count: int, seat: Seat | None) -> int:
     if max(listed) >= count:
         usable = ", ".join(f"cuda:{number}" for number in range(count))
         raise InputError(f"Cannot use --device {wanted}: only {usable} can be used. `doctor` lists the devices.")
-    if seat is None:
+    # A launcher may show each rank only its own GPU. The parent makes sure that no two have the same one.
+    if seat is None or count == 1:
         return listed[0]
     if len(listed) == 1:
         listed = list(range(listed[0], count))
@@ -35,6 +36,7 @@ def fall_back(wanted: str, reason: str) -> tuple[None, str]:
 
 def nvidia(name: str, memory_bytes: int, major: int, minor: int, processors: int, uuid: str | None) -> Device:
     since_ampere = major >= 8
-    half = BF16.name if since_ampere else FP16.name
+    # Before Volta, only the P100 has fast fp16. Pascal's other cards do it at a 64th of their fp32 rate.
+    half = BF16.name if since_ampere else FP16.name if major == 7 or (major, minor) == (6, 0) else None
     arch = f"sm_{major}{minor}"
     return Device(name, "cuda", memory_bytes, arch, processors, half=half, has_tf32=since_ampere, uuid=uuid)

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
+import importlib
 import os
 import platform
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import Any, TypeVar
 
 from trainspeed import privacy
 from trainspeed.machine import Device, Host
 from trainspeed.spec.precisions import BF16, FP16
 
+Fact = TypeVar("Fact")
+
 
 def _read(path: str) -> str:
     try:
-        return Path(path).read_text(errors="replace")
+        return Path(path).read_text(errors="replace") if sys.platform == "linux" else ""
     except OSError:
         return ""
 
@@ -28,23 +32,34 @@ def _kilobytes(path: str, name: str) -> int | None:
     return int(match[1]) * 1024 if match else None
 
 
-def _sysctl(name: str) -> str:
-    return subprocess.run(["sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+def optional(fact: Callable[[], Fact]) -> Fact | None:
+    """A fact that a run can do without, so nothing that goes wrong in finding it may fail the run."""
+    try:
+        return fact()
+    except Exception:
+        return None
+
+
+def _psutil() -> Any:
+    """For systems without /proc. A worker's interpreter may lack it, so call this inside `optional`."""
+    return importlib.import_module("psutil")
+
+
+def _brand() -> str:
+    if sys.platform == "darwin":
+        return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
+    if sys.platform == "win32":
+        import winreg
+
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"HARDWARE\DESCRIPTION\System\CentralProcessor\0") as key:
+            return str(winreg.QueryValueEx(key, "ProcessorNameString")[0])
+    match = re.search(r"^model name\s*:(.+)", _read("/proc/cpuinfo"), re.MULTILINE)
+    return match[1] if match else ""
 
 
 def cpu_name() -> str:
-    if sys.platform == "darwin":
-        name = _sysctl("machdep.cpu.brand_string")
-    elif sys.platform == "win32":
-        import winreg
-
-        place = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
-        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, place) as key:
-            name = winreg.QueryValueEx(key, "ProcessorNameString")[0]
-    else:
-        match = re.search(r"^model name\s*:(.+)", _read("/proc/cpuinfo"), re.MULTILINE)
-        name = match[1] if match else ""
-    return " ".join(name.split()) or f"{platform.machine()} CPU"
+    name = optional(_brand) or (os.environ.get("PROCESSOR_IDENTIFIER", "") if sys.platform == "win32" else "")
+    return " ".join(name.split()) or f"{optional(platform.machine) or 'unknown'} CPU"
 
 
 def cpu_features() -> set[str]:
@@ -54,20 +69,24 @@ def cpu_features() -> set[str]:
 
 def usable_cores() -> int:
     """The cores that this process may use, a container's quota included."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = optional(lambda: len(os.sched_getaffinity(0))) or os.cpu_count() or 1
     if quota := re.fullmatch(r"(\d+) (\d+)\s*", _read("/sys/fs/cgroup/cpu.max")):
         cores = min(cores, max(1, round(int(quota[1]) / int(quota[2]))))
     return cores
 
 
 def total_memory() -> int | None:
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return None
+    pages = optional(lambda: os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return pages or optional(lambda: _psutil().virtual_memory().total)
 
 
 def available_memory() -> int | None:
-    return _kilobytes("/proc/meminfo", "MemAvailable")
+    return _kilobytes("/proc/meminfo", "MemAvailable") or optional(lambda: _psutil().virtual_memory().available)
+
+
+def can_spill() -> bool:
+    """Whether a full card borrows the host's memory, and only gets slow. Windows' driver does so, also under WSL."""
+    return sys.platform == "win32" or (optional(_system_name) or "").startswith("WSL")
 
 
 def cap_memory() -> None:
@@ -78,7 +97,7 @@ def cap_memory() -> None:
 
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if soft == resource.RLIM_INFINITY or soft > used + available:
-            resource.setrlimit(resource.RLIMIT_DATA, (used + available, hard))
+            optional(lambda: resource.setrlimit(resource.RLIMIT_DATA, (used + available, hard)))
 
 
 def peak_resident_memory() -> int | None:
@@ -86,13 +105,11 @@ def peak_resident_memory() -> int | None:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return _kilobytes("/proc/self/status", "VmHWM")
+    return _kilobytes("/proc/self/status", "VmHWM") or optional(lambda: _psutil().Process().memory_info().peak_wset)
 
 
 def version_of(package: str) -> str | None:
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        return metadata.version(package)
-    return None
+    return optional(lambda: metadata.version(package))
 
 
 def describe_cpu() -> Device:
@@ -107,10 +124,13 @@ def describe_cpu() -> Device:
     return Device(cpu_name(), "cpu", total_memory(), processors=usable_cores(), half=half)
 
 
-def describe() -> Host:
+def _system_name() -> str:
     # Only the numbers of the kernel's release: a self-built one may be named after its owner.
     release = re.match(r"[\d.]*", platform.mac_ver()[0] or platform.release())
     system = "WSL" if "microsoft" in platform.release().lower() else platform.system()
-    name = " ".join(filter(None, [system, release and release[0], platform.machine()]))
-    variables = privacy.speed_variables(os.environ)
-    return Host(cpu_name(), name, platform.python_version(), usable_cores(), total_memory(), variables)
+    return " ".join(filter(None, [system, release and release[0], platform.machine()]))
+
+
+def describe() -> Host:
+    system, variables = optional(_system_name), privacy.speed_variables(os.environ)
+    return Host(cpu_name(), system, platform.python_version(), usable_cores(), total_memory(), variables)

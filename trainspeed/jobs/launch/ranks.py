@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainspeed import protocol
+from trainspeed.errors import InputError
 from trainspeed.jobs.launch import rank_faults
 from trainspeed.jobs.launch.rank_faults import Report
 from trainspeed.jobs.launch.workers import TICK_S, Launcher, Tick, Worker, WorkerFault
@@ -30,6 +31,17 @@ LAST_WORD_S = 15.0
 
 def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ
+
+
+def unconnected_copies() -> int:
+    """How many tasks srun or mpirun has started, if torchrun does not join them. Each would measure one device."""
+    names = [
+        "SLURM_STEP_NUM_TASKS",
+        "OMPI_COMM_WORLD_SIZE",
+        *(["SLURM_NTASKS"] if "SLURM_PROCID" in os.environ else []),
+    ]
+    count = next((os.environ[name] for name in names if name in os.environ), "")
+    return int(count) if count.isdecimal() and not under_torchrun() else 1
 
 
 def is_first_rank() -> bool:
@@ -116,6 +128,10 @@ class RankGroup:
 
     def join(self, machines: list[Machine], tick: Tick) -> Machine:
         """Has the opened ranks meet. Returns rank 0's machine, with the devices of all."""
+        cards = [machine.device.uuid for machine in machines if machine.device.uuid]
+        if len(set(cards)) < len(cards) or len({machine.device.type for machine in machines}) > 1:
+            needs = f"{self.size} ranks need {self.size} GPUs, and there are {len(set(cards))}"
+            raise InputError(f"{needs}; ranks cannot share one.")
         self.send(self._join)
         backend = self.receive(self._join, tick)[0]
         names = [machine.device.name for machine in machines]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from trainspeed.compare import oddities
 from trainspeed.compare.neighbours import nearest
 from trainspeed.compare.pooling import Pool, grouped
 from trainspeed.errors import InputError
@@ -53,6 +54,10 @@ def _baseline_key(text: str, pools: Sequence[Pool]) -> str:
     return keys.pop()
 
 
+def _doubts(pool: Pool) -> list[str]:
+    return [flag for flag in oddities.MEANINGS if any(flag in row["flags"] for row in pool.rows)]
+
+
 def _bar(pool: Pool, label: str, base: Pool | None) -> Bar:
     unit = base.throughput if base else 1.0
     text = f"{pool.throughput / unit:.2f} x" if base else units.number(pool.throughput)
@@ -62,6 +67,8 @@ def _bar(pool: Pool, label: str, base: Pool | None) -> Bar:
         text += f" (against {labels.software(base.row)})"
     if len(pool.rows) > 1:
         text += f"  ({len(pool.rows)} runs)"
+    for flag in _doubts(pool):
+        text += f"  {flag}"
     if pool.latest_local:
         text += "  yours"
     return Bar(label, pool.row["device"], pool.throughput / unit, pool.spread[0] / unit, pool.spread[1] / unit, text)
@@ -91,6 +98,7 @@ def chart(pools: Sequence[Pool], filtered: bool, baseline: str | None = None) ->
         panels.append(Panel(title, drawn))
         cells.append([title])
         for pool, bar in zip(members, drawn, strict=True):
+            notes += [f"{title}, {bar.label}, is {flag}: {oddities.MEANINGS[flag]}." for flag in _doubts(pool)]
             spread = " to ".join(map(units.number, pool.range)) if len(pool.rows) > 1 else ""
             ratio = [f"{bar.value:.2f} x"] if base_key else []
             cells.append([bar.label, units.number(pool.throughput), spread, str(len(pool.rows)), *ratio])

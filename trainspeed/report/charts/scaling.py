@@ -53,7 +53,7 @@ def chart(pools: Sequence[Pool]) -> canvas.Chart:
     figure = Figure(figsize=(5 + 2.5 * columns, 4.9 * rows), layout="constrained")
     for index, group in enumerate(groups):
         _panel(figure.add_subplot(rows, columns, index + 1), group, styles)
-    notes = []
+    notes = tables.ladder_notes(shown)
     if len(whole) < len(every):
         notes.append(f"Left out {units.count(len(every) - len(whole), 'case')} with no matching one-device run.")
     if len(shown) < len(whole):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainspeed.errors import InputError
 from trainspeed.record import Run
-from trainspeed.results.importers import exports, logs, speed_stats, tables
+from trainspeed.results.importers import any_table, exports, logs, speed_stats, tables
 from trainspeed.results.importers.source import NotResults, Source, decode, read_bytes
 
 SQLITE_HEADER = b"SQLite format 3\0"
@@ -31,5 +31,5 @@ def read_runs(path: Path, device: str | None = None) -> list[Run]:
     except OverflowError as error:
         raise InputError(f"{path}: a number is far too large") from error
     if not runs:
-        raise NotResults(f"{path} holds no result table, log, Speed stats or export")
+        raise NotResults(f"{path} holds no log, Speed stats, export or result table; a table needs {any_table.WANTED}")
     return runs

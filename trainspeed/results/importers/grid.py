@@ -17,6 +17,8 @@ from trainspeed.results.importers.source import MAX_BYTES, MAX_ROWS, Source
 LONGEST_HEADER = 4000
 BLANKS = ("", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "nan")
 SPACES = " "
+# Every table that we read has a column under one of these names.
+MODEL_HEADERS = ("model", "network", "arch", "architecture", "backbone", "workload")
 _TOTAL = re.compile(r"(?i)\s*((grand |sub)?totals?|sum|summe|average|合计|总计|平均):?\s*")
 csv.field_size_limit(MAX_BYTES)
 
@@ -145,12 +147,19 @@ def _spaced_header(line: str, layout: Layout) -> list[str]:
     return cells
 
 
+def _may_be_header(line: str) -> bool:
+    if len(line) > LONGEST_HEADER or line.lstrip().startswith(("{", "[{")):
+        return False
+    return any(word in line.casefold() for word in MODEL_HEADERS)
+
+
 def _header(source: Source, index: int, layouts: Sequence[Layout]) -> tuple[Layout, str, list[str | None]] | None:
-    line = source.lines[index]
-    if len(line) > LONGEST_HEADER or line.lstrip().startswith(("{", "[{")) or "model" not in fold(line):
+    """Of the layouts that can read the line, the one that understands the most of it. The last is for any table."""
+    if not _may_be_header(line := source.lines[index]):
         return None
     nearest: tuple[int, str] | None = None
     for separator in "|\t;," + SPACES:
+        found: list[tuple[Layout, list[str | None]]] = []
         for layout in layouts:
             if separator == SPACES:
                 cells = _spaced_header(line, layout)
@@ -159,12 +168,16 @@ def _header(source: Source, index: int, layouts: Sequence[Layout]) -> tuple[Layo
             columns = [layout.headers.get(fold(cell)) for cell in cells]
             known = [column for column in columns if column]
             missing = min((needed - set(known) for needed in layout.required), key=len)
-            if not missing:
-                if twice := [column for column in known if known.count(column) > 1]:
-                    raise source.error(index + 1, f"the column {twice[0]} appears twice")
-                return layout, separator, columns
+            # A sentence may happen to hold the few words that the last layout needs.
+            if not missing and not (layout is layouts[-1] and separator == SPACES and len(known) < len(cells)):
+                found.append((layout, columns))
             if len(missing) == 1 and len(known) > max(5, nearest[0] if nearest else 0, 0.8 * len(cells)):
                 nearest = (len(known), f"this looks like {layout.name}, but it has no column for {min(missing)}")
+        if found:
+            layout, columns = min(found, key=lambda each: each[1].count(None))
+            if twice := [column for column in columns if column and columns.count(column) > 1]:
+                raise source.error(index + 1, f"the column {twice[0]} appears twice")
+            return layout, separator, columns
     if nearest:
         raise source.error(index + 1, nearest[1])
     return None
@@ -215,7 +228,7 @@ def find_tables(source: Source, layouts: Sequence[Layout]) -> Iterator[tuple[Lay
         width = max(position for position, column in enumerate(columns) if column) + 1
         records: list[Record] = []
         for number, cells in _body(source, index, separator, columns):
-            if "model" in source.lines[number - 1][:LONGEST_HEADER].casefold() and _header(source, number - 1, layouts):
+            if _header(source, number - 1, layouts):
                 break
             index = number
             above_rule = separator == "|" and number < len(source.lines) and _is_rule(source.lines[number])

@@ -12,8 +12,8 @@ from urllib.parse import unquote
 from trainspeed import summary
 from trainspeed.compare.pairs import relative_speed
 from trainspeed.record import COLUMNS, Run
+from trainspeed.results.importers.any_table import framework_name
 from trainspeed.results.importers.source import MAX_ROWS, Source
-from trainspeed.results.importers.tables import framework_name
 from trainspeed.spec.precisions import COMPRESSIONS, PRECISIONS
 from trainspeed.spec.registry import canonical_model
 from trainspeed.spec.switches import FIRST_SWITCHES, SWITCHES
@@ -34,6 +34,7 @@ NAMED = {
     "accumulation": r"[1-9]\d{0,6}",
     "strategy": "ddp|fsdp",
     "compression": "|".join(COMPRESSIONS),
+    "gather_dtype": "|".join(COMPRESSIONS),
     "threads": r"[1-9]\d{0,3}",
     "model_hash": "[0-9a-f]{16}",
     "variant": r"(?:[\w=.~-]|%[2-9A-F][0-9A-F])+",

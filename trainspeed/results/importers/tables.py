@@ -1,16 +1,16 @@
-"""The kinds of table that we read: the eight-column table, the scaling table, timm's, and our own."""
+"""The kinds of table that we read: the eight-column table, the scaling table, timm's, ours, and any other."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from trainspeed import summary
 from trainspeed.compare import reference
 from trainspeed.record import Run
-from trainspeed.results.importers import exports, older_script
+from trainspeed.results.importers import any_table, exports, older_script
+from trainspeed.results.importers.any_table import framework_name, from_throughput, precision_name, precision_of
 from trainspeed.results.importers.grid import Layout, Record, find_tables, fold
 from trainspeed.results.importers.source import NotResults, Source
 from trainspeed.spec.precisions import PRECISIONS
@@ -21,12 +21,6 @@ def _headers(*plain: str, **aliases: str) -> dict[str, str]:
     spellings = {name: name for name in plain} | {name: name for name in aliases}
     spellings |= {alias: name for name, others in aliases.items() for alias in others.split()}
     return {fold(spelling): name for spelling, name in spellings.items()}
-
-
-def _from_throughput(run: Run, throughput: float) -> Run:
-    assert run.batch_size
-    timed = summary.with_rates(replace(run, step_time_s=run.batch_size * run.world_size / throughput))
-    return replace(timed, throughput=throughput)
 
 
 def _eight_columns(record: Record) -> Iterator[Run]:
@@ -50,16 +44,13 @@ def _eight_columns(record: Record) -> Iterator[Run]:
 
 def _scaling(record: Record) -> Iterator[Run]:
     nodes, per_node = record.count("num_nodes"), record.count("gpu_num_per_node")
-    precision = (record.text("precision") or "").casefold() or None
-    if precision and precision not in PRECISIONS:
-        raise record.error(f"precision must be one of {', '.join(PRECISIONS)}, not {precision[:40]!r}")
     speedup = record.real("speedup")
     run = Run(
         model=canonical_model(record.name("model")),
         framework=framework_name(record.text("framework") or "unknown"),
         framework_version=record.text("framework_version"),
         device=record.source.device(record.line, record.text("device")),
-        precision=precision,
+        precision=precision_of(record),
         clipped=record.truth("clip"),
         world_size=nodes * per_node,
         nodes=nodes,
@@ -68,28 +59,34 @@ def _scaling(record: Record) -> Iterator[Run]:
         method="scaling-table",
         details={"speedup": speedup} if speedup else {},
     )
-    yield _from_throughput(run, record.positive("throughput"))
+    yield from_throughput(run, record.positive("throughput"))
 
 
-def framework_name(text: str) -> str:
-    return text.casefold().rstrip(".").replace("pytorch", "torch")
+def _timm_device(source: Source, stem: str) -> dict[str, Any]:
+    if cpu := re.search(r"-cpu-(.+?)(?:-dynamo|-compile)?$", stem):
+        intel = re.fullmatch(r"(i[3579])_(\w+)", cpu[1])
+        name = f"Intel Core {intel[1]}-{intel[2].upper()}" if intel else cpu[1].replace("_", " ")
+        return {"device": source.device(1, name), "device_type": "cpu"}
+    card = re.search(r"-(?:cu|rocm)\d+-(.+?)(?:-dynamo|-compile)?$", stem)
+    named = card[1] if card else next((word for word in re.split(r"[-_]", stem) if reference.peaks(word)), None)
+    return {"device": source.device(1, named)}
 
 
 def _timm_settings(source: Source) -> dict[str, Any]:
     """What a name such as benchmark-infer-amp-nchw-pt240-cu124-rtx4090-dynamo.csv says."""
     stem = re.sub(r"( \(\d+\)| - copy| copy)$", "", source.path.stem.casefold())
     words = re.split(r"[-_]", stem)
-    precision = next((p for p in PRECISIONS if p in words), "fp16" if "amp" in words else None)
+    named = next((precision_name(word) for word in words if word != "amp" and precision_name(word) in PRECISIONS), None)
+    precision = named or (precision_name("amp") if "amp" in words else None)
     version = re.search(r"-pt(?:1(\d\d)|2(\d{1,2})(\d))(?!\d)", stem)
-    card = re.search(r"-(?:cu|rocm)\d+-(.+?)(?:-dynamo|-compile)?$", stem)
-    device = card[1] if card else next((word for word in words if reference.peaks(word)), None)
     return {
         "precision": precision,
+        # Without `amp` there is no autocast: the weights themselves have 16 bits.
+        "weight_dtype": named if named and PRECISIONS[named].autocast and "amp" not in words else None,
         "channels_last": True if "nhwc" in words else False if "nchw" in words else None,
         "compile": True if {"dynamo", "compile"} & set(words) else False if version else None,
         "framework_version": version and (f"1.{version[1]}" if version[1] else f"2.{version[2]}.{version[3]}"),
-        # A card that we do not know is only a guess from the name, so --device comes first.
-        "device": source.device(1, device if device and reference.peaks(device) else source.fallback_device or device),
+        **_timm_device(source, stem),
     }
 
 
@@ -110,7 +107,7 @@ def _timm(record: Record) -> Iterator[Run]:
             details={"reported_step_ms": record.positive(f"{mode}_step_time")},
             **_timm_settings(record.source),
         )
-        yield _from_throughput(run, record.positive(f"{mode}_samples_per_sec"))
+        yield from_throughput(run, record.positive(f"{mode}_samples_per_sec"))
 
 
 _TIMM_COLUMNS = [
@@ -154,6 +151,7 @@ LAYOUTS = [
         ["param_count", "train_samples_per_sec", "infer_samples_per_sec", "train_step_time", "infer_step_time"],
         _timm,
     ),
+    any_table.LAYOUT,
 ]
 
 

@@ -24,6 +24,14 @@ from trainspeed.worker.torch import counting, devices, parallel, profiling, traj
 from trainspeed.worker.torch.model_file import ModelFile
 from trainspeed.worker.torch.trainer import Trainer, broken_part
 
+# What `doctor` lists, and the names under which each is installed.
+PACKAGES = {
+    "thop": ["thop"],
+    "timm": ["timm"],
+    "triton": ["triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "triton-xpu"],
+    "nvidia-ml-py": ["nvidia-ml-py"],
+}
+
 
 def preload() -> None:
     """What the fork server imports once. None of it touches a device."""
@@ -34,7 +42,7 @@ def preload() -> None:
 
 def _software(device: torch.device) -> Software:
     on_gpu = device.type == "cuda"
-    cudnn = torch.backends.cudnn.version() if on_gpu and not torch.version.hip else None
+    cudnn = host.optional(torch.backends.cudnn.version) if on_gpu and not torch.version.hip else None
     major, rest = divmod(cudnn or 0, 10000 if (cudnn or 0) >= 90000 else 1000)
     return Software(
         framework_version=str(torch.__version__),
@@ -75,7 +83,9 @@ class Backend(backend.Backend, LoaderRequests):
         compilers = [os.environ.get("CXX"), "g++", "clang++", "cl"]
         return protocol.Inventory(
             devices={name: devices.describe(torch.device(name)) for name in [*cards, "cpu"]},
-            packages={name: host.version_of(name) for name in ("thop", "timm", "triton", "nvidia-ml-py")},
+            packages={
+                name: next(filter(None, map(host.version_of, builds)), None) for name, builds in PACKAGES.items()
+            },
             has_compiler=any(shutil.which(name) for name in compilers if name),
             available_memory_bytes=host.available_memory(),
         )

@@ -15,12 +15,19 @@ from trainspeed.protocol import Seat
 from trainspeed.spec.precisions import BF16, FP16
 from trainspeed.worker import cards, faults, host
 
+GPU_BUILD = (
+    "To get the right one: pip install --force-reinstall torch torchvision --index-url "
+    "https://download.pytorch.org/whl/cu130 (write cu126 for a GTX 10 series, V100 or older card, "
+    "or for a driver before 580)"
+)
+
 
 def _choose_cuda(wanted: str, seat: Seat | None) -> torch.device | str:
     """The card, or why none can be used."""
     if not torch.backends.cuda.is_built():
-        card = ", although an NVIDIA driver is installed" if shutil.which("nvidia-smi") else ""
-        return f"this build of PyTorch has no CUDA or ROCm support{card} (pytorch.org lists the GPU builds)"
+        if shutil.which("nvidia-smi"):
+            return f"there is an NVIDIA card, but this PyTorch is a build for the CPU alone. {GPU_BUILD}"
+        return "this build of PyTorch has no CUDA or ROCm support (pytorch.org lists the GPU builds)"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -77,11 +84,12 @@ def _describe_cuda(device: torch.device) -> Device:
     name, processors, uuid = card.name, card.multi_processor_count, str(getattr(card, "uuid", "")) or None
     if not torch.version.hip:
         return cards.nvidia(name, card.total_memory, card.major, card.minor, processors, uuid)
-    arch = card.gcnArchName.split(":")[0]
+    arch = getattr(card, "gcnArchName", "").split(":")[0]
     if name.endswith("Graphics"):  # Many different AMD cards report this one name.
         name = f"{name} ({arch}, {processors} CUs)"
     half = BF16 if arch.startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")) else FP16
-    return Device(name, "cuda", card.total_memory, arch, processors, half=half.name, uuid=uuid)
+    has_tf32 = arch.startswith(("gfx94", "gfx95"))
+    return Device(name, "cuda", card.total_memory, arch, processors, half=half.name, has_tf32=has_tf32, uuid=uuid)
 
 
 def describe(device: torch.device) -> Device:
@@ -89,10 +97,11 @@ def describe(device: torch.device) -> Device:
         return _describe_cuda(device)
     if device.type == "xpu":
         card = torch.xpu.get_device_properties(device.index or 0)
-        return Device(card.name, "xpu", card.total_memory, None, card.gpu_eu_count, card.driver_version, BF16.name)
+        processors, driver = (getattr(card, name, None) for name in ("gpu_eu_count", "driver_version"))
+        return Device(card.name, "xpu", card.total_memory, None, processors, driver, BF16.name)
     if device.type == "mps":
         return Device(f"{host.cpu_name()} GPU", "mps", host.total_memory(), half=FP16.name)
-    return replace(host.describe_cpu(), arch=torch.backends.cpu.get_cpu_capability())
+    return replace(host.describe_cpu(), arch=host.optional(torch.backends.cpu.get_cpu_capability))
 
 
 def reset_peak_memory(device: torch.device) -> None:
@@ -109,10 +118,16 @@ def peak_memory(device: torch.device) -> int | None:
     return peak() if peak else None
 
 
-def has_spilled(device: torch.device) -> bool:
-    """Whether more memory is in use than the card has. Windows and macOS then borrow the host's."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved() > torch.cuda.get_device_properties(device.index or 0).total_memory
-    if device.type == "mps" and hasattr(torch.mps, "recommended_max_memory"):
-        return torch.mps.driver_allocated_memory() > torch.mps.recommended_max_memory()
-    return False
+def room(device: torch.device) -> int | None:
+    """What PyTorch can hold from now on before the system lends it the host's memory. None where that never happens."""
+    if device.type == "cuda" and host.can_spill():  # The desktop and other programs have their share.
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+    return host.optional(lambda: torch.mps.recommended_max_memory()) if device.type == "mps" else None
+
+
+def has_spilled(device: torch.device, room_bytes: int | None) -> bool:
+    if not room_bytes:
+        return False
+    return (
+        torch.cuda.max_memory_reserved() if device.type == "cuda" else torch.mps.driver_allocated_memory()
+    ) > room_bytes

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
 from trainspeed.errors import InputError
@@ -66,21 +67,43 @@ def barrier(device: torch.device) -> None:
     token.item()
 
 
+def _dtype(precision: str | None) -> torch.dtype | None:
+    return getattr(torch, str(PRECISIONS[precision].autocast)) if precision else None
+
+
+def synchronize_batch_norm(model: nn.Module) -> nn.Module:
+    """PyTorch's converter replaces a subclass of BatchNorm too, and so drops whatever else that layer does."""
+    timms = sys.modules.get("timm.layers.norm_act")
+    for layer in model.modules():
+        is_plain = type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+        is_timms = timms and type(layer).forward in (timms.BatchNormAct2d.forward, timms.SyncBatchNormAct.forward)
+        if isinstance(layer, _BatchNorm) and not (is_plain or is_timms):
+            raise InputError(f"--sync-bn would drop the forward pass of {type(layer).__name__}; use plain BatchNorm.")
+    convert = timms.convert_sync_batchnorm if timms else nn.SyncBatchNorm.convert_sync_batchnorm
+    return convert(model)
+
+
 def shard(model: nn.Module, plan: Plan, device: torch.device) -> None:
     try:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     except ImportError as error:
         raise InputError("--strategy fsdp needs torch 2.6 or later; upgrade, or use ddp.") from error
-    compression = plan.layout.compression
-    dtype = getattr(torch, str(PRECISIONS[compression].autocast)) if compression else None
-    options: dict[str, Any] = {
-        "mesh": distributed.device_mesh.init_device_mesh(device.type, (distributed.get_world_size(),)),
-        "mp_policy": MixedPrecisionPolicy(reduce_dtype=dtype),
-    }
+    gathered, reduced = (_dtype(precision) for precision in (plan.gather_dtype, plan.layout.compression))
+    mesh = distributed.device_mesh.init_device_mesh(device.type, (distributed.get_world_size(),))
+    # Left alone, the gradients would be summed in the type that the weights were gathered in.
+    reduced = reduced or (torch.float32 if gathered else None)
+    options: dict[str, Any] = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(gathered, reduced)}
+    for norm in model.modules():
+        # Its weights must have the type of its running statistics, which stay in fp32.
+        if gathered and isinstance(norm, _NormBase) and norm.affine and norm.track_running_stats:
+            fully_shard(norm, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=reduced))
     stacks = [module for module in model.modules() if isinstance(module, nn.Sequential | nn.ModuleList)]
     for block in reversed([block for stack in stacks for block in stack]):
         is_container = isinstance(block, nn.Sequential | nn.ModuleList | nn.ModuleDict)
-        if not is_container and sum(p.numel() for p in block.parameters()) >= SHARD_PARAMETERS:
+        if (
+            not (is_container or isinstance(block, _NormBase))
+            and sum(p.numel() for p in block.parameters()) >= SHARD_PARAMETERS
+        ):
             fully_shard(block, **options)
     fully_shard(model, **options)
 

@@ -80,7 +80,7 @@ class Step:
             self.inputs = tree_map_only(Tensor, _channels_last, self.inputs)
 
         if layout.sync_bn:
-            self.model = nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
+            self.model = parallel.synchronize_batch_norm(self.model)
         # Inside this, a backward pass keeps its gradients to itself.
         self.unshared: Callable[[], Any] = contextlib.nullcontext
         if layout.strategy == "fsdp":

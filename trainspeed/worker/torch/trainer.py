@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Sequence
 from statistics import median
 
 import torch
@@ -28,7 +29,7 @@ SMALLEST_LOSS_SCALE = 2.0**-10
 
 class Trainer:
     def __init__(self, file: ModelFile, plan: Plan, device: torch.device, start_file: str | None = None) -> None:
-        self.plan, self.device = plan, device
+        self.plan, self.device, self.room_bytes = plan, device, devices.room(device)
         if plan.recipe.has("cuda_graph"):
             torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
         self.step = Step(file, plan, device, start_file)
@@ -98,7 +99,7 @@ class Trainer:
             self.proof.trained_share if self.proof else None,
             loss_scale=self.loss_scale if self.step.scaler else None,
             peak_memory_bytes=devices.peak_memory(self.device) if has_peak else None,
-            spilled=devices.has_spilled(self.device),
+            spilled=devices.has_spilled(self.device, self.room_bytes),
             weights=spaced_values(self.step.model.parameters(), 64).tolist() if is_replica else [],
         )
 
@@ -115,10 +116,13 @@ class Trainer:
 
 
 def broken_part(file: ModelFile, plan: Plan, device: torch.device) -> str | None:
-    """The part of the recipe that broke the first step, found by trying the plain step and then each part."""
+    """The part of the recipe that broke the first step.
+
+    The parts are added to the plain step one after another, since two may fail together that each work alone.
+    """
     recipe, small = plan.recipe, plan.alone().with_batch(min(plan.workload.batch_size, 2))
 
-    def fails(precision: str, *switches: str) -> bool:
+    def fails(precision: str, switches: Sequence[str] = ()) -> bool:
         try:
             Step(file, small.with_recipe(precision, switches), device).run()
         except Exception:
@@ -127,10 +131,11 @@ def broken_part(file: ModelFile, plan: Plan, device: torch.device) -> str | None
 
     if recipe == Recipe() or fails(STOCK.name):
         return None
-    # Compiling takes too long to try again, and a graph reports its own failure.
-    for name in SWITCHES:
-        if recipe.has(name) and name not in ("compile", "cuda_graph") and fails(STOCK.name, name):
-            return name
     if fails(recipe.precision):
         return "precision"
+    # Compiling takes too long to try again, and a graph reports its own failure.
+    cheap = [name for name in SWITCHES if recipe.has(name) and name not in ("compile", "cuda_graph")]
+    for count, name in enumerate(cheap, 1):
+        if fails(recipe.precision, cheap[:count]):
+            return name
     return "compile" if recipe.has("compile") else None
