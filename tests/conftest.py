@@ -28,6 +28,12 @@ def has_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("compiler") and not any(map(shutil.which, ["g++", "clang++", "cl"])):
+        pytest.skip("needs a C++ compiler")
+    if item.get_closest_marker("git") and not shutil.which("git"):
+        pytest.skip("needs git")
+    if (marker := item.get_closest_marker("posix")) and sys.platform == "win32":
+        pytest.skip(f"needs {marker.args[0]}, which Windows lacks")
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +85,7 @@ def model_file(tmp_path):
     def write(forward="pass", extra="", name="tiny.py"):
         path = tmp_path / name
         body = textwrap.indent(textwrap.dedent(forward), " " * 12)
-        path.write_text(TINY.replace("FORWARD", body) + textwrap.dedent(extra))
+        path.write_text(TINY.replace("FORWARD", body) + textwrap.dedent(extra), "utf-8")
         return path
 
     return write

@@ -26,7 +26,7 @@ def ab(cli, model_file, monkeypatch):
     monkeypatch.setattr(comparison, "PAIR_S", 0.01)
 
     def run(*arguments, forward="pass", extra=""):
-        common = ["-b", 4, "--device", "cpu", "--threads", 1, "--warmup", 2]
+        common = ["-b", 4, "--device", "cpu", "--threads", 1, "--warmup", 2, "--max-time", 280]
         return cli("ab", "-m", model_file(forward, extra), *common, *arguments)
 
     return run
@@ -133,6 +133,7 @@ def test_a_gap_that_rounding_explains_is_only_a_warning(ab):
     assert result.row["error"] is None and "prove little" in result.err
 
 
+@pytest.mark.posix("file locks that end with their process")
 def test_sides_that_do_not_fit_together_take_turns(ab, tmp_path):
     forward = f"""
     import fcntl
@@ -155,6 +156,7 @@ def test_ranks_and_loaders(ab, cli, tmp_path):
     assert (row["mode"], row["workers"], row["error"]) == ("loader", 1, None) and row["ratio"] > 0
 
 
+@pytest.mark.posix("symbolic links")
 def test_another_interpreter_needs_only_its_framework(ab, quick, tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     python = tmp_path / "other" / "bin" / "python"

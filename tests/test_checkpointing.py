@@ -76,7 +76,9 @@ def test_a_run_has_the_same_losses(quick, options):
     assert saving["checkpointing"] and saving["final_loss"] == pytest.approx(plain["final_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.compiler), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_with_fast_it_trains_like_the_eager_model(launcher, model_file, device):
     config = Config(str(model_file(extra=BLOCKS)), 4, device=device, fast=True, checkpointing=True)
     assert Referee(launcher, 300).compare(ModelCase(config, launcher).decide()).problem is None

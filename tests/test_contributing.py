@@ -109,6 +109,7 @@ class Clone:
         return {row["id"]: row["source"] for row in json.loads(self.tool("plot", "--table", "json", "--raw"))}
 
 
+@pytest.mark.git
 def test_contributions_merge_and_reach_everyone(tmp_path):
     origin = Clone(tmp_path / "origin")
     for folder in ("trainspeed", "scripts", "results/published/speed-stats-resnest"):

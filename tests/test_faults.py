@@ -10,6 +10,8 @@ from helpers import BENCHMARK, is_gone, wait_until
 
 import trainspeed
 
+WINDOWS = sys.platform == "win32"
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
@@ -78,8 +80,8 @@ def test_debug_shows_the_traceback(cli):
         ("bytearray(2**48)", "oom", "smaller -b"),
         ("raise torch.cuda.OutOfMemoryError('CUDA out of memory')", "oom", "Out of memory"),
         ("print('last words', flush=True); os._exit(7)", "failed", "status 7, after printing 'last words'"),
-        ("import ctypes; ctypes.string_at(0)", "failed", "signal 11"),
-        ("os.kill(os.getpid(), 9)", "failed", "signal 9"),
+        ("import faulthandler; faulthandler._sigsegv()", "failed", "status 3" if WINDOWS else "signal 11"),
+        ("os.kill(os.getpid(), 9)", "failed", "status 9" if WINDOWS else "signal 9"),
         ("raise SystemExit(0)", "failed", "SystemExit"),
         ("time.sleep(600)", "failed", "hung: no answer for 4 s"),
     ],
@@ -101,7 +103,8 @@ def test_many_allocations_that_each_fit_are_stopped_before_the_host_swaps(quick)
     assert quick(forward="kept = [torch.empty(2**28) for _ in range(4096)]").row["status"] == "oom"
 
 
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("sent", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
+@pytest.mark.posix("signals")
 def test_no_process_outlives_the_parent(model_file, tmp_path, sent, status):
     # The worker starts a child of its own, then hangs while holding the interpreter's lock.
     forward = "import subprocess, ctypes; subprocess.Popen(['sleep', '600']); open('stuck', 'w'); "
@@ -111,7 +114,7 @@ def test_no_process_outlives_the_parent(model_file, tmp_path, sent, status):
     )
     wait_until((tmp_path / "stuck").exists)
     family = psutil.Process(parent.pid).children(recursive=True)
-    parent.send_signal(sent)
+    parent.send_signal(getattr(signal, sent))
     assert "Traceback" not in parent.communicate()[1] and parent.returncode == status
     assert len(family) >= 3
     wait_until(lambda: all(map(is_gone, family)), 20)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import textwrap
@@ -16,7 +15,6 @@ from trainspeed.jobs.ab import comparison
 from trainspeed.results.store import Store
 from trainspeed.spec import registry
 
-NEEDS_GIT = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 SHORT = ["-b", 4, "--device", "cpu", "--threads", 1, "--warmup", 2]
 MODEL = """
 from torch import nn
@@ -143,7 +141,17 @@ def test_a_part_that_fails_in_the_check_falls_back(cli, model_file):
 
 @pytest.mark.parametrize("side", ["batch_size=32", "batch_size=16,procs=2"])
 def test_sides_with_different_batches_are_compared_per_sample(cli, model_file, side):
-    result = cli("ab", "-m", model_file("time.sleep(0.04 + 0.005 * len(x))"), *SHORT, "--candidate", side, "--json")
+    result = cli(
+        "ab",
+        "-m",
+        model_file("time.sleep(0.04 + 0.005 * len(x))"),
+        *SHORT,
+        "--candidate",
+        side,
+        "--max-time",
+        280,
+        "--json",
+    )
     baseline, candidate = trainspeed.load_runs()
     ratio = pytest.approx(8 * baseline.step_time_s / candidate.step_time_s)
     assert (result.status, result.row["ratio"]) == (0, ratio) and "per sample" in result.err
@@ -198,8 +206,8 @@ class Repository:
         return {file: file.read_bytes() for file in self.path.rglob("*") if file.is_file()}
 
 
-@NEEDS_GIT
-@pytest.mark.skipif(sys.platform == "win32", reason="the workflow's runner has bash")
+@pytest.mark.git
+@pytest.mark.posix("bash")
 def test_the_shipped_workflow_fails_a_slowdown_of_a_fifth_in_an_imported_module(tmp_path):
     repository = Repository(tmp_path / "project", "src/mine")
     base = repository.git("rev-parse", "HEAD")
@@ -222,7 +230,7 @@ def test_the_shipped_workflow_fails_a_slowdown_of_a_fifth_in_an_imported_module(
     assert repository.files() == before and not list((tmp_path / "tmp").glob("trainspeed-*"))
 
 
-@NEEDS_GIT
+@pytest.mark.git
 def test_a_revision_against_the_working_tree(cli, tmp_path, monkeypatch):
     repository = Repository(tmp_path / "project", "mine")
     monkeypatch.chdir(repository.path / "benchmarks")
@@ -240,7 +248,7 @@ def test_a_revision_against_the_working_tree(cli, tmp_path, monkeypatch):
     assert str(tmp_path) not in json.dumps([run.document() for run in trainspeed.load_runs()])
 
 
-@NEEDS_GIT
+@pytest.mark.git
 def test_a_revision_that_imports_from_the_working_tree_is_refused(cli, tmp_path, monkeypatch):
     repository = Repository(tmp_path / "project", "python/mine")
     monkeypatch.chdir(repository.path)

@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -16,7 +15,7 @@ from trainspeed.report import formats
 from trainspeed.results import database, importers, runfile
 from trainspeed.results.store import Store
 
-POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals or symbolic links")
+POSIX = pytest.mark.posix("signals")
 
 
 @pytest.fixture
@@ -86,7 +85,7 @@ def test_an_edited_file_does_not_enter_a_rebuilt_database(db):
     assert Store(warn=warnings.append).runs() == [] and "it was edited" in warnings[0]
 
 
-@POSIX
+@pytest.mark.posix("symbolic links")
 def test_forget_works_through_a_link(cli, db, tmp_path):
     Store().save(direct := make_run())
     (tmp_path / "link.db").symlink_to(db)

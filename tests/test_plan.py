@@ -1,5 +1,6 @@
 """What derives from a plan: keys, --resume, labels, units and the command that reproduces it."""
 
+import os
 import shlex
 import sys
 from dataclasses import replace
@@ -32,6 +33,7 @@ NEEDS_FP32 = "assert not torch.is_autocast_enabled('cpu')"
         {"framework": "jax", "fast": True},
     ],
 )
+@pytest.mark.posix("a POSIX shell's quoting")
 def test_the_command_of_a_plan_gives_that_plan(asked):
     deciding = replace(planner(AMPERE), python="my env/bin/python")
     plan = deciding.decide(Config(**asked))
@@ -40,7 +42,7 @@ def test_the_command_of_a_plan_gives_that_plan(asked):
 
 
 def test_tune_keeps_the_interpreter_in_its_command(cli, model_file, tmp_path):
-    other = f"{sys.prefix}/bin/../bin/python"
+    other = os.path.join(os.path.dirname(sys.executable), ".", os.path.basename(sys.executable))
     rows = cli(
         "tune", "-m", model_file(), "-b", 2, "--device", "cpu", "--budget", 0.1, "--python", other, "--json"
     ).rows

@@ -87,6 +87,7 @@ def test_the_wheel_does_the_main_job_outside_the_checkout(tmp_path, model_file):
     assert [path.name for path in site.iterdir() if not path.name.endswith(".dist-info")] == ["trainspeed"]
 
     home = {"HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path / "data"), "PYTHONPATH": str(site)}
+    home["WIN_PD_OVERRIDE_LOCAL_APPDATA"] = str(tmp_path / "data")
     environment = {name: value for name, value in os.environ.items() if name != "TRAINSPEED_DB"} | home
     command = [sys.executable, "-m", "trainspeed"]
     run(*command, "-m", "SqueezeNet1_1", "-b", "2", "-s", "32", "--steps", "3", env=environment)

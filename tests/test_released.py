@@ -63,7 +63,9 @@ def test_pools_and_labels_stay(cli):
     assert cli("plot", "--db", "results.db", "--raw", "--table", "md").out == (RELEASE / "table.md").read_text("utf-8")
 
 
-@pytest.mark.parametrize("name", RECORD["measured"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.compiler] if n == "fast" else []) for n in RECORD["measured"]]
+)
 def test_a_new_run_of_the_same_case_joins_the_old_pool(cli, name):
     """These cases also use every hook of a model file."""
     arguments, old_id, keys = RECORD["measured"][name]

@@ -50,6 +50,7 @@ def test_a_compile_that_outlasts_the_budget_is_ended(cli, model_file, short, mon
     assert "Not kept: compile: " in cli("tune", "-m", path, *held, "--no-channels-last", "--budget", 6).out
 
 
+@pytest.mark.compiler
 def test_the_lines_for_every_cpu_part_train():
     parts = {"channels_last": True, "fused_optimizer": True, "rewrite": True, "clip": 5.0}
     assert_lines_train(snippet.code(make_run(device_type="cpu", precision="fp16", lr=0.05, **parts)))

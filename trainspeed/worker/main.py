@@ -76,4 +76,7 @@ def main(framework: str) -> None:
     requests, replies = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    with contextlib.suppress(Exception):  # The first request meets the same error again, and reports it.
+        load_backend(framework)
+    write_message(replies, protocol.Started(os.getpid()))
     serve(framework, requests, replies)

@@ -79,7 +79,7 @@ class Worker:
         self._progress: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._ended = threading.Event()
         self._oom_kills = _oom_kills()
-        self._asked_at = time.monotonic()
+        self._has_started, self._asked_at = False, time.monotonic()
         threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
 
     def _listen(self, replies: int) -> None:
@@ -89,7 +89,7 @@ class Worker:
                 status = message.status
                 break
             if isinstance(message, Started):
-                self.pid, self._asked_at = message.pid, time.monotonic()
+                self.pid, self._has_started, self._asked_at = self.pid or message.pid, True, time.monotonic()
             elif isinstance(message, Progress):
                 self._progress.put(message.reached)
             elif isinstance(message, Answer | Fault):
@@ -106,8 +106,8 @@ class Worker:
             write_message(self._requests, request)
 
     def is_overdue(self, timeout: float) -> bool:
-        # A worker that is not yet forked is waiting for the framework's import, which may be slow.
-        return time.monotonic() - self._asked_at > (max(timeout, 300) if self.pid is None else timeout)
+        # Until it has started, a worker is waiting for the framework's import, which may be slow.
+        return time.monotonic() - self._asked_at > (timeout if self._has_started else max(timeout, 300))
 
     def progress(self) -> int:
         """How far a busy worker has got, from its listening thread. -1 if not even that answers."""
@@ -150,6 +150,8 @@ class Worker:
         how = "crashed" if status is None else f"exited with status {status}"
         if status is not None and status < 0:
             how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        if status is not None and status >= 0xC0000000:  # Windows' codes for a crash
+            how = f"crashed with code 0x{status:X}"
         said = f", after printing {said!r}" if said else ""
         return Fault("failed", f"The worker {how}{said}. --debug shows its output")
 
@@ -158,7 +160,8 @@ class Worker:
             return ""
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
         # faulthandler's dump of the stack is for --debug.
-        output = self._log.read().decode(errors="replace").partition("Fatal Python error")[0]
+        output = self._log.read().decode(errors="replace")
+        output = re.split("Fatal Python error|Windows fatal exception", output)[0]
         output = without_colours(output)
         # C++ code gives its cause, in an exception or a fatal log line, and then prints more.
         causes = re.findall(r"(?m)^(?:  what\(\):|F\d{4,8} [^\]]*\])(.+)", output)
