@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import os
 import select
 import signal
@@ -18,7 +17,7 @@ import warnings
 from typing import NoReturn
 
 from trainspeed.protocol import Exited, Started
-from trainspeed.worker.main import load_backend, serve, write_message
+from trainspeed.worker.main import preload, serve, write_message
 
 PR_SET_PDEATHSIG = 1
 
@@ -58,11 +57,7 @@ def _become_worker(framework: str, requests: int, replies: int, log: int, inheri
 def main(framework: str, control_descriptor: str) -> None:
     control = socket.socket(fileno=int(control_descriptor))
     _on_parent_death(signal.SIGTERM)
-    gc.disable()  # Collections take a fifth of the import's time and find nothing.
-    with contextlib.suppress(Exception):  # The worker meets the same error again, and reports it.
-        load_backend(framework).preload()
-    gc.freeze()  # Otherwise a worker's first full collection, perhaps in a timed block, copies every page.
-    gc.enable()
+    preload(framework)
 
     wake, wake_writer = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake_writer)

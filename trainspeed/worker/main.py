@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import os
 import queue
@@ -21,6 +22,14 @@ from trainspeed.worker.backend import Backend
 
 def load_backend(framework: str) -> ModuleType:
     return importlib.import_module(f"trainspeed.worker.{framework}.backend")
+
+
+def preload(framework: str) -> None:
+    gc.disable()  # Collections take a fifth of the import's time and find nothing.
+    with contextlib.suppress(Exception):  # The first request meets the same error again, and reports it.
+        load_backend(framework).preload()
+    gc.freeze()  # Otherwise the first full collection, perhaps in a timed block, visits and copies every page.
+    gc.enable()
 
 
 def write_message(descriptor: int, message: object) -> None:
@@ -76,7 +85,6 @@ def main(framework: str) -> None:
     requests, replies = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    with contextlib.suppress(Exception):  # The first request meets the same error again, and reports it.
-        load_backend(framework)
+    preload(framework)
     write_message(replies, protocol.Started(os.getpid()))
     serve(framework, requests, replies)
