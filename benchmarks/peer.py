@@ -16,7 +16,11 @@ from concurrent.futures import ThreadPoolExecutor
 from common import rows, timed, verdict
 
 # timm's name for the model, and the compile mode that is fastest for it on an H100.
-TIMM_MODELS = {"ResNet50": ("resnet50", "reduce-overhead"), "VIT_b_16": ("vit_base_patch16_224", "default")}
+TIMM_MODELS = {
+    "ResNet50": ("resnet50", "reduce-overhead"),
+    "VIT_b_16": ("vit_base_patch16_224", "default"),
+    "Swin_t": ("swin_tiny_patch4_window7_224", "reduce-overhead"),
+}
 BARS = {"ResNet50:64": 1.2, "ResNet50:256": 1.03, "VIT_b_16:128": 1.05}
 
 

@@ -69,3 +69,50 @@ def test_the_pool_kernels_in_tritons_interpreter():
 @pytest.mark.gpu
 def test_the_pool_kernels_on_a_gpu():
     assert python(POOL_CHECK, "cuda", "float32", "bfloat16", "float16").wait() == 0
+
+
+WINDOW_CHECK = """
+import copy, torch
+from timm.models.swin_transformer import SwinTransformerBlock
+from torchvision.models.swin_transformer import ShiftedWindowAttention
+from trainspeed.accelerate import rewrites, window_kernels, windows
+device, dtype, tolerance = sys.argv[1], getattr(torch, sys.argv[2]), float(sys.argv[3])
+if device == "cpu":
+    windows.runs_on = lambda _: True
+window_kernels.PROGRAMS = 16  # so that a program takes several images, and the last takes fewer
+launches, launch = [], window_kernels._launch
+window_kernels._launch = lambda *arguments: launches.append(launch(*arguments))
+torch.manual_seed(0)
+cases = [
+    (ShiftedWindowAttention(64, [7, 7], [3, 3], 2), (3, 14, 14, 64), 2),
+    (ShiftedWindowAttention(32, [4, 2], [2, 1], 2), (5, 4, 6, 32), 2),
+    (ShiftedWindowAttention(64, [8, 8], [0, 0], 1), (1, 8, 16, 64), 2),
+    (ShiftedWindowAttention(32, [4, 4], [2, 2], 1), (1, 6, 6, 32), 0),
+    (SwinTransformerBlock(32, (8, 8), 2, window_size=4, shift_size=2), (3, 8, 8, 32), 2),
+    (SwinTransformerBlock(32, (8, 8), 1, window_size=4), (2, 8, 8, 32), 2),
+]
+for layer, shape, kernels in cases:
+    for name, parameter in layer.named_parameters():
+        torch.nn.init.normal_(parameter, std=1 if "table" in name else 0.2)
+    sample, gradient, results = torch.randn(shape, device=device), torch.randn(shape, device=device), []
+    launches.clear()
+    for each in (copy.deepcopy(layer).to(device), rewrites.rewrite(copy.deepcopy(layer)).to(device)):
+        x = sample.clone().requires_grad_()
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32 and bool(results)):
+            output = each(x)
+        output.backward(gradient)
+        results.append([output, x.grad, *(parameter.grad for parameter in each.parameters())])
+    errors = [float(((ours - theirs).norm() / theirs.norm()).detach()) for theirs, ours in zip(*results)]
+    assert all(error < tolerance for error in errors) and len(launches) == kernels, (shape, errors)
+"""
+
+
+def test_window_attention_in_tritons_interpreter():
+    pytest.importorskip("triton", "3.2")
+    assert python(WINDOW_CHECK, "cpu", "float32", 1e-5, env=os.environ | {"TRITON_INTERPRET": "1"}).wait() == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.03), ("float16", 0.004)])
+def test_window_attention_on_a_gpu(dtype, tolerance):
+    assert python(WINDOW_CHECK, "cuda", dtype, tolerance).wait() == 0

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.utils import _pair
+
+from trainspeed.accelerate import windows
 
 
 def _space_to_depth(images: Tensor, block: int) -> Tensor:
@@ -96,15 +99,23 @@ class SelfAttention(nn.MultiheadAttention):
         return self.out_proj(attended.transpose(1, 2).flatten(2)), None
 
 
-def candidates(model: nn.Module) -> list[tuple[nn.Module, type[nn.Module]]]:
-    return [(layer, kind) for layer in model.modules() for kind in (Stem, Pool, SelfAttention) if kind.suits(layer)]
+def _faster_class(layer: nn.Module) -> type[nn.Module] | None:
+    return next((kind for kind in (Stem, Pool, SelfAttention) if kind.suits(layer)), None)
+
+
+def candidates(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if _faster_class(layer) or windows.replacement(layer)]
 
 
 def rewrite(model: nn.Module) -> nn.Module:
-    for layer, kind in candidates(model):
-        if kind is Pool:
-            import_module("trainspeed.accelerate.pool_kernels")  # registers the operator
-        layer.__class__ = kind
+    for layer in model.modules():
+        if kind := _faster_class(layer):
+            if kind is Pool:
+                import_module("trainspeed.accelerate.pool_kernels")  # registers the operator
+            layer.__class__ = kind
+        elif forward := windows.replacement(layer):
+            import_module("trainspeed.accelerate.window_kernels")
+            layer.forward = partial(forward, layer)
     return model
 
 
