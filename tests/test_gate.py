@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -88,6 +89,29 @@ def test_two_versions_of_a_file_must_agree_unless_that_is_waived(versions):
     assert waived.row["error"] is None and "not compared: --no-loss-check" in waived.err
     renamed = versions(layers(name="renamed"))
     assert renamed.row["error"] is None and "not compared" not in renamed.err and "same code" not in renamed.err
+
+
+DEEP = """
+def build(size, num_classes):
+    blocks = [nn.Sequential(nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ReLU()) for _ in range(6)]
+    if "FAULT" in os.environ:
+        for block in blocks[3:]:
+            block.forward = {"skip": lambda x: x, "blur": lambda x, b=block: b[0](x).tanh()}[os.environ["FAULT"]]
+    return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, num_classes))
+"""
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("skip", "depends on"), ("blur", "gradients of its first loss differ")])
+def test_skipped_work_is_caught_although_an_untrained_loss_hides_it(cli, model_file, fault, cause):
+    case = ["-m", model_file(extra=DEEP), *SHORT, "-b", 64, "--num-classes", 1000, "--precision", "bf16"]
+    result = cli("ab", *case, "--candidate", f"FAULT={fault}", "--max-time", 0.01)
+    assert result.status == 1 and cause in result.error
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_rounding_alone_does_not_fail_a_deep_resnet(cli, device):
+    case = ["-m", "ResNet50", "-s", 32, *SHORT, "--device", device, "--lr", 1e-6, "--max-time", 0.01, "--json"]
+    assert cli("ab", *case, "--candidate", "precision=bf16,channels_last=on,clip=1").row["error"] is None
 
 
 @pytest.mark.parametrize(("side", "reason"), [("mode=infer", "modes differ"), ("input_size=9", "sizes or classes")])
@@ -260,3 +284,26 @@ def test_a_revision_that_imports_from_the_working_tree_is_refused(cli, tmp_path,
     assert result.status == 2 and "from the working tree. Set PYTHONPATH" in result.error
     monkeypatch.setenv("PYTHONPATH", "python")
     assert cli(*command).status == 3
+
+
+@pytest.mark.git
+def test_a_revision_that_imports_an_installed_copy_is_refused(cli, tmp_path, monkeypatch):
+    repository = Repository(tmp_path / "project", "python/mine")
+    shutil.copytree(repository.path / "python", tmp_path / "site-packages")
+    monkeypatch.chdir(repository.path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
+    result = cli("ab", "-m", "benchmarks/speed_model.py", *SHORT, "--baseline", "rev=main")
+    assert (
+        result.status == 2 and "installed copy of mine, not the repository's. Set PYTHONPATH to python" in result.error
+    )
+
+
+@pytest.mark.git
+def test_a_projects_modules_do_not_hide_the_standard_library(cli, tmp_path, monkeypatch):
+    repository = Repository(tmp_path / "project", "src/mine")
+    write(repository.path, {"src/logging.py": "raise ImportError", "profile.py": "raise ImportError"})
+    repository.commit()
+    monkeypatch.chdir(repository.path)
+    assert (
+        cli("ab", "-m", "benchmarks/speed_model.py", *SHORT, "--baseline", "rev=main", "--max-time", 0.01).status == 3
+    )

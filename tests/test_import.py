@@ -5,6 +5,7 @@ import os
 import random
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from helpers import ROOT, make_run
@@ -274,6 +275,7 @@ def test_timms_file_names_give_the_card_and_the_precision(cli, tmp_path):
         "|---|---|---|---|---|---|---|\n"
         "| resnet50 | rtx4090 | 64 | 224 px | float16 | 200 | warm |",
         "Model GPU Batch size Input size Precision images/sec\nResNet50 RTX 4090 64 224 fp16 320",
+        "model,gpu,resolution,batch,AMP,Step time (µs)\nResNet50,1x RTX 4090,224,64,yes,200000",
         "model,gpu,input size,batch size,precision,time\nResNet50,RTX 4090,224,64,fp16,0.2 s",
     ],
 )
@@ -289,12 +291,28 @@ def test_a_table_with_obvious_columns_in_any_wording(read, table):
         ("model,gpu,score\nResNet50,4090,300", "needs columns for the model, the batch size, and the throughput"),
         ("The model ran at this batch size and speed\nin 2026 on 3 of 4 cards", "needs columns for the model"),
         ("model,batch,step time\nResNet50,64,200", "line 2: the step time has no unit"),
+        ("model,batch,epochs,time (s)\nResNet50,64,10,845", "the time may be a total"),
+        ("model,batch,# GPU,img/s\nResNet50,64,8,845", "looks like a number of GPUs"),
+        ("model,batch,latency (ms)\nResNet50,64,8", "needs columns"),
         ("model,batch,img/s,dtype\nResNet50,64,200,int4", "line 2: precision must be one of"),
     ],
 )
 def test_a_table_that_cannot_be_read_says_what_it_needs(read, table, message):
     with pytest.raises(InputError, match=message):
         read(table)
+
+
+def test_a_known_table_is_not_taken_for_another_and_its_neighbours_are_left_alone(read):
+    other = "\nDetectors:\n\n| Model | Backbone | Batch | FPS |\n|---|---|---|---|\n| YOLO | CSP | 1 | 90 |\n"
+    assert read(TABLE + other) == read(TABLE)
+    (run,) = read("Model,Input size,Batch size,Time each step/s,Device,Framework\nVGG16,32,64,0.5,2 X Tesla P40,torch")
+    assert (run.method, run.world_size) == ("mean-of-800-steps", 2)
+
+
+def test_a_timm_row_that_was_stored_under_a_short_name_is_not_added_again(cli, read):
+    (run,) = read(TIMM_ROW.format(4000), name := "benchmark-infer-bf16-nchw-pt291-cu128-4090.csv")
+    Store().save(replace(run, device="4090", weight_dtype=None, source="imported").sealed())
+    assert cli("import", name, "--json").rows == []
 
 
 def test_impossible_times_are_flagged_on_cards_that_we_know_and_on_others(cli, tmp_path):

@@ -60,6 +60,8 @@ def test_a_copy_that_is_damaged_first_gives_up_what_it_can_and_says_what_is_miss
 def test_moving_a_database_away_is_advised_once_every_run_has_a_file(copied):
     store, runs = copied
     store.rows()
+    os.truncate(store.folder / "restored" / runfile.file_name(runs[0]), 0)  # as after a power cut
+    store.warn = lambda _: None
     os.truncate(store.path, store.path.stat().st_size - 4096)
     with pytest.raises(StoreError, match="Each of its runs has a file, so move it away"):
         store.rows()
@@ -94,6 +96,14 @@ def test_forget_works_through_a_link(cli, db, tmp_path):
     assert cli("forget", direct.id, beside_link.id, "--db", "link.db").status == 0
     db.unlink()
     assert trainspeed.load_runs() == trainspeed.load_runs("link.db") == [kept]
+
+
+@pytest.mark.posix("symbolic links")
+def test_a_run_that_was_forgotten_by_the_real_path_does_not_come_back_through_a_link(cli, db, tmp_path):
+    (tmp_path / "link.db").symlink_to(db)
+    Store().save(run := make_run())
+    runfile.write(run, tmp_path / "link.db.runs")
+    assert cli("forget", run.id).status == 0 and trainspeed.load_runs("link.db") == []
 
 
 def test_a_run_can_be_saved_all_through_an_import(cli, monkeypatch):

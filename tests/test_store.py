@@ -44,7 +44,7 @@ def test_a_run_comes_back_whole_from_its_file_and_from_the_database_alone(db, tm
     run = make_run(label="ünï'; DROP TABLE runs; --", clip=1, details={"a": [1, 2.5]})
     assert runfile.read(Store().save(run)) == run
     assert Store().rows() == [run.row()]
-    alone = db.rename(tmp_path / "what? #100%.db")
+    alone = db.rename(tmp_path / "what #100%.db" if os.name == "nt" else tmp_path / "what? #100%.db")
     assert Store(alone).runs() == [run]
     assert Store().runs() == [run]  # rebuilt from the files
     assert run.content_id() == run.id == Store().runs()[0].content_id()
@@ -88,7 +88,9 @@ def test_an_unusable_database_is_left_alone_and_the_run_survives(db, monkeypatch
     with pytest.raises(StoreError, match=f"{message}.*The run is safe in .*{second.id}"):
         Store().save(second)
     assert db.read_bytes() == before
-    del held
+    if isinstance(held, sqlite3.Connection):
+        held.close()
+    db.chmod(0o644)
     db.unlink()
     assert ids(Store()) == {first.id, second.id}
 
@@ -147,9 +149,12 @@ def test_kill_9_while_saving_loses_nothing(db):
     rng, saved = random.Random(0), set()
     for attempt in range(10):
         (writer,) = start_writers([attempt], 10_000)
+        if attempt % 2:  # so that some runs are saved however slow the machine is
+            saved.add(writer.stdout.readline().strip())
         time.sleep(rng.uniform(0, 0.01 * attempt))
         writer.kill()
-        saved |= set(writer.communicate()[0].split())
+        saved |= set(writer.stdout.read().split())
+        writer.communicate()
     store = Store(warn=pytest.fail)
     assert saved and saved <= ids(store) == {runfile.id_in_name(path.name) for path in store.folder.glob("*.json")}
     assert sqlite3.connect(db).execute("PRAGMA integrity_check").fetchone() == ("ok",)

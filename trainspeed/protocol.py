@@ -75,11 +75,12 @@ class Setup:
 
 @dataclass(frozen=True)
 class Imports:
-    """What a model has imported: hashes of the user's own modules and of installed ones, and the former's paths."""
+    """What a model has imported: hashes of the user's own modules and of installed ones, and where they came from."""
 
     local_digest: str | None = None
     installed_digest: str | None = None
     local_files: list[str] = field(default_factory=list)
+    installed_packages: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,16 @@ class Profile(Request[Profiled]):
 
 
 @dataclass(frozen=True)
-class FirstLoss(Request[float]):
+class FirstStep:
+    loss: float
+    # A sample of the gradients' direction, or outside `train` of the output. Empty where the framework hides it.
+    values: list[float] = field(default_factory=list)
+    # How many weights the backward pass reached, where that is known.
+    reached: int | None = None
+
+
+@dataclass(frozen=True)
+class FirstLoss(Request[FirstStep]):
     """`nudge` first changes each weight at random by about that share. `seed` drives all that is random."""
 
     plan: Plan

@@ -82,7 +82,7 @@ def _live(args: argparse.Namespace, matches: list[ab_cases.Match], outcome: Outc
             if key not in launchers:
                 environment, folder = dict(side.environment), None
                 if side.tree:
-                    environment["PYTHONPATH"], folder = side.tree.python_path(environment), side.tree.working_folder()
+                    environment, folder = environment | side.tree.variables(environment), side.tree.working_folder()
                 launcher = Launcher(side.python, environment=environment, debug=args.debug, folder=folder)
                 launchers[key] = stack.enter_context(launcher)
             return launchers[key]

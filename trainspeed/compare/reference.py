@@ -6,7 +6,7 @@ docs/results.md gives the sources of peaks.csv. `scripts/refresh.py counts` writ
 from __future__ import annotations
 
 import csv
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,6 +53,7 @@ def peaks(device: str) -> Peaks | None:
     return _peaks().get(device_key(device))
 
 
+@lru_cache(maxsize=4096)
 def device_name(text: str) -> str:
     """The driver's own name for a known card, however it was typed: `4090`, `rtx4090`, `RTX 4090`."""
     known = peaks(text) or peaks(f"RTX {text}") or peaks(f"GTX {text}")

@@ -27,8 +27,10 @@ class Session(ABC):
     def sample(self) -> None: ...
 
     @abstractmethod
-    def finish(self, diagnose: bool = False) -> None:
-        """Ends the timing, and only then looks for what limited it."""
+    def finish(self) -> None: ...
+
+    def diagnose(self) -> None:  # noqa: B027 (a loader has nothing to add)
+        """Looks for what limited the run. It comes after `finish`, so it cannot touch the timings or peak memory."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -67,10 +69,12 @@ class Case(ABC, Generic[AnySession]):
                     keeps_samples = (self.config.duration or self.config.steps) and not (sessions or under_torchrun())
                     with SIGNALS.postponed_if(session.sampler.interrupt if keeps_samples else None):
                         session.sample()
-                    session.finish(diagnose=not sessions and not session.sampler.is_interrupted)
+                    session.finish()
                     sessions.append(session)
-                if session.sampler.is_interrupted:
-                    raise KeyboardInterrupt
+                    if session.sampler.is_interrupted:
+                        raise KeyboardInterrupt
+                    if len(sessions) == 1:
+                        session.diagnose()
         except WorkerFault as fault:
             run = self.failed_run(fault)
             if SIGNALS.last:

@@ -45,7 +45,7 @@ class LoaderSession(Session):
         for _ in self.sampler.sample():
             self.observer.progress(self.sampler.progress(), seconds_left=self.sampler.seconds_left())
 
-    def finish(self, diagnose: bool = False) -> None:
+    def finish(self) -> None:
         self.worker.call(protocol.CloseLoader())
 
     def close(self) -> None:

@@ -113,18 +113,16 @@ class ModelSession(Session):
                     latest = f"{samples[-1].step_time_s * 1000:,.1f} ms"
                     self.observer.progress(self.sampler.progress(), latest, self.sampler.seconds_left())
 
-    def finish(self, diagnose: bool = False) -> None:
+    def finish(self) -> None:
         self.finished = self._ask(protocol.Finish())
         if self.finished[0].weights:
             self.weight_spread = rank_checks.weight_spread([rank.weights for rank in self.finished])
-        if diagnose:
-            self._diagnose()
 
     @property
     def spilled(self) -> bool:
         return any(rank.spilled for rank in self.finished)
 
-    def _diagnose(self) -> None:
+    def diagnose(self) -> None:
         step_s, busy_s = step_time(self.sampler.samples).value, None
         steps = max(2, min(10, math.ceil(PROFILED_S / step_s)))
         backlog_s = median(self.backlogs[-len(self.sampler.samples) :])

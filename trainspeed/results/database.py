@@ -158,6 +158,15 @@ class Database:
         for table in ("runs", "run_files"):
             self.db.table(table).delete_where("id = ?", [run_id])
 
+    def forget(self, run_id: str) -> None:
+        """Deletes a run, and notes that: a file of it may lie beside a link to this database, out of our sight."""
+        self.delete(run_id)
+        self.db.execute("CREATE TABLE IF NOT EXISTS forgotten (id TEXT PRIMARY KEY)")
+        self.db.execute("INSERT OR IGNORE INTO forgotten VALUES (?)", [run_id])
+
+    def forgotten(self) -> set[str]:
+        return {row["id"] for row in self.db.table("forgotten").rows}
+
     def distinct(self, column: str, where: Where | None = None) -> set[Any]:
         if not self.db.table("runs").exists():
             return set()

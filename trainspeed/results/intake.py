@@ -23,10 +23,10 @@ MAX_FILES = 200_000
 # Other tools' figures have no id. Two are the same figure when these match.
 FIGURE = (
     *("method", "model", "mode", "framework", "batch_size", "input_size", "precision", "channels_last", "compile"),
-    *("clipped", "world_size", "nodes", "workers", "pipeline", "pair_id", "step_time_s", "weight_dtype"),
+    *("clipped", "world_size", "nodes", "workers", "pipeline", "pair_id", "step_time_s"),
 )
 # These must match too, unless one side lacks them: a table row has no date, but its log has.
-IF_KNOWN = ("created_at", "torchvision_version", "framework_version")
+IF_KNOWN = ("created_at", "torchvision_version", "framework_version", "weight_dtype")
 KNOWN_COLUMNS = ("id", "device", "steps", *FIGURE, *IF_KNOWN)
 
 
@@ -41,7 +41,8 @@ class FileReport:
 
 def _figure(row: Row) -> tuple[Any, ...]:
     # Nine digits survive a spreadsheet.
-    return (device_key(row["device"]), *(f"{v:.9g}" if isinstance(v := row[c], float) else v for c in FIGURE))
+    device = device_key(reference.device_name(row["device"]))  # Older imports have short names, such as 4090.
+    return (device, *(f"{v:.9g}" if isinstance(v := row[c], float) else v for c in FIGURE))
 
 
 def _marks(row: Row) -> tuple[Any, ...]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import itertools
 import os
 import sqlite3
 import tempfile
@@ -57,7 +59,11 @@ class Store:
     def _after_damage(self) -> str:
         """Gives a file to every run that can still be read, and says whether a rebuilt database would lack any."""
         ids, readable = database.salvage(self.path)
-        filed = {id_of(*file) for file in files_in(*self.folders, *self.tracked_folders)}
+        filed = set()
+        for place, name in files_in(*self.folders, *self.tracked_folders):
+            with contextlib.suppress(InputError):  # Whatever hurt the database may have hurt a file too.
+                if runfile.is_intact(run := runfile.read(Path(place, name))):
+                    filed.add(run.id)
         with contextlib.suppress(OSError):
             for run in (run for run in readable if run.id not in filed):
                 runfile.write(run, self.folder / RESTORED)
@@ -93,15 +99,30 @@ class Store:
     def importing(self) -> Iterator[Database]:
         """The database, for `put`. Imports wait for each other, so that no figure goes in twice, but runs do not."""
         self.check_destination()
-        # An empty database serves as a lock that works on every system, and ends with its process.
-        with contextlib.closing(sqlite3.connect(paths.cache_folder() / "import.lock", 1)) as lock:
-            while not _try_to_lock(lock):
-                pass
-            with self._connect() as db:
-                differences = self._differences(db)
-                with db.writing():
-                    differences.mend(db)
-                yield db
+        with self._import_lock(), self._connect() as db:
+            differences = self._differences(db)
+            with db.writing():
+                differences.mend(db)
+            yield db
+
+    @contextlib.contextmanager
+    def _import_lock(self) -> Iterator[None]:
+        """An empty database serves as a lock that works on every system, and ends with its process."""
+        # Two digits keep the number of these files small, and let most unrelated databases pass each other.
+        name = f"import-{hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:2]}.lock"
+        with contextlib.ExitStack() as stack:
+            for attempt in itertools.count():
+                try:
+                    lock = stack.enter_context(contextlib.closing(sqlite3.connect(paths.cache_folder() / name, 2)))
+                    lock.execute("BEGIN EXCLUSIVE")
+                    break
+                except sqlite3.Error as error:
+                    stack.close()
+                    if "locked" not in str(error):  # Where no lock can be had at all, the import goes ahead.
+                        break
+                    if attempt == 1:
+                        self.warn("Waiting for another import to end.")
+            yield
 
     def put(self, db: Database, runs: Sequence[Run]) -> None:
         """For imports, whose originals remain: the files are not flushed to disk one by one."""
@@ -124,7 +145,7 @@ class Store:
                 )
         with self._connect() as db, db.writing():
             for run_id in run_ids:
-                db.delete(run_id)
+                db.forget(run_id)
             # Before the commit: a file without its row would come back.
             for place, name in list(files_in(*self.folders)):
                 if id_of(place, name) in run_ids:
@@ -171,14 +192,6 @@ class Store:
     def runs(self, where: Where | None = None) -> list[Run]:
         with self.open() as db:
             return db.runs(where)
-
-
-def _try_to_lock(lock: sqlite3.Connection) -> bool:
-    try:
-        lock.execute("BEGIN EXCLUSIVE")
-    except sqlite3.OperationalError as error:
-        return "locked" not in str(error)  # Where no lock can be had at all, the import goes ahead.
-    return True
 
 
 def _rescue(run: Run) -> str:

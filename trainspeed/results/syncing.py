@@ -60,7 +60,10 @@ class Differences:
         self._superseded: list[str] = []
 
         ids = db.distinct("id")
-        files, tracked_files = list(files_in(*folders)), list(files_in(*tracked_folders))
+        files, tracked_files = list(files_in(folders[0])), list(files_in(*tracked_folders))
+        if beside_link := list(files_in(*folders[1:])):
+            forgotten = db.forgotten()
+            files += [file for file in beside_link if id_of(*file) not in forgotten]
         tracked_ids = db.distinct("id", {"source": TRACKED_SOURCES}) if tracked_folders else set()
         # A submitted run whose tracked file is gone is a local run again.
         untracked = tracked_ids - {runfile.id_in_name(name) for _, name in tracked_files}

@@ -15,6 +15,10 @@ def load_package() -> None:
         sys.exit("A worker needs Python 3.10 or later.")
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    # A side of `ab` takes its project's modules after the standard library, but before installed packages.
+    installed = (index for index, entry in enumerate(sys.path) if entry.endswith(("site-packages", "dist-packages")))
+    place = next(installed, len(sys.path))
+    sys.path[place:place] = filter(None, os.environ.get("TRAINSPEED_PROJECT", "").split(os.pathsep))
     spec = importlib.util.spec_from_file_location("trainspeed", os.path.join(os.path.dirname(here), "__init__.py"))
     assert spec and spec.loader
     sys.modules["trainspeed"] = importlib.util.module_from_spec(spec)

@@ -79,8 +79,8 @@ class NumpyBackend(Backend):
         device = host.describe_cpu() if self.card is None else cuda_driver.describe(self.card)
         return Machine(device, host.describe(), software, threads, cpu_reason, node=0)
 
-    def first_loss(self, request: protocol.FirstLoss) -> float:
-        return self.build(request.plan, request.start_file).first_loss()
+    def first_loss(self, request: protocol.FirstLoss) -> protocol.FirstStep:
+        return protocol.FirstStep(self.build(request.plan, request.start_file).first_loss())
 
     def prepare(self, request: protocol.Prepare) -> protocol.Prepared:
         self.plan, workload = request.plan, request.plan.workload

@@ -48,4 +48,5 @@ def imported_since(earlier: Collection[str], own_folder: Path) -> Imports:
             installed[name] = file
         else:
             local[name] = file
-    return Imports(_digest(local), _digest(installed), [str(file) for file in local.values()])
+    packages = sorted({name.partition(".")[0] for name in installed})
+    return Imports(_digest(local), _digest(installed), [str(file) for file in local.values()], packages)

@@ -34,6 +34,10 @@ SAME = (
     "Both sides ran the same code, with the same settings and library versions, so this compares nothing. "
     "To gate your own project, name its model file with -m, and give --baseline rev=BRANCH."
 )
+SAME_AT_BOTH_REVISIONS = (
+    "Both sides ran the same code and settings: nothing that the model imports differs between them. "
+    "Only a config or data file that it reads could."
+)
 
 
 @dataclass
@@ -108,9 +112,9 @@ class _Pairs:
         for side, case in enumerate(cases):
             with _blaming(side):
                 case.decide()
-            self.sides[side].check_imports(case.counts.imports.local_files)
+            self.sides[side].check_imports(case.counts.imports)
         if self.sides[0].environment == self.sides[1].environment and _what_runs(cases[0]) == _what_runs(cases[1]):
-            self.notes.append(SAME)
+            self.notes.append(SAME_AT_BOTH_REVISIONS if self.sides[0].tree else SAME)
         if reason := first_loss.why_not(cases) if gate.loss_check else "--no-loss-check was given":
             self.notes.append(f"First losses were not compared: {reason}.")
         else:
@@ -126,7 +130,7 @@ class _Pairs:
             with _blaming(side):
                 losses.append(first_loss.of(case, cases))
         with _blaming(1):
-            self.notes += filter(None, [first_loss.judge(cases, losses)])
+            self.notes += filter(None, [first_loss.judge(cases, *losses)])
         if cases[0].config.batch_size != cases[1].config.batch_size:  # The shared batch suits only one of them.
             for case in cases:
                 case.start_file = None

@@ -8,11 +8,16 @@ from dataclasses import replace
 from trainspeed import protocol
 from trainspeed.jobs.launch.workers import Launcher, WorkerFault
 from trainspeed.jobs.model_case import ModelCase
+from trainspeed.protocol import FirstStep
 from trainspeed.spec.plan import Layout
 from trainspeed.spec.precisions import FP32, STOCK
+from trainspeed.stats import distance
 from trainspeed.worker.faults import WAIVER
 
 DRAWS, MARGIN = 3, 3
+# An untrained classifier's loss hardly depends on what its layers compute, but its gradients and outputs do.
+# They get more room than a loss, since rounding can flip a ReLU.
+VALUES_TOLERANCE = 0.05
 # A fresh model's output in `infer` may be 1e-14, which a precision that needs loss scaling cannot hold.
 SMALLEST_SCALED = 1e-4
 
@@ -35,15 +40,19 @@ def _request(case: ModelCase, cases: Sequence[ModelCase]) -> protocol.FirstLoss:
     return protocol.FirstLoss(case.plan.alone().with_batch(batch_size), case.start_file)
 
 
-def _ask(case: ModelCase, launcher: Launcher, requests: Sequence[protocol.FirstLoss]) -> list[float]:
+def _ask(case: ModelCase, launcher: Launcher, requests: Sequence[protocol.FirstLoss]) -> list[FirstStep]:
     layout = requests[0].plan.layout
     with launcher.start(case.config.timeout) as worker:
         worker.call(protocol.Open(layout.device, layout.threads))
         return [worker.call(request, case.observer.progress) for request in requests]
 
 
-def of(case: ModelCase, cases: Sequence[ModelCase]) -> float:
+def of(case: ModelCase, cases: Sequence[ModelCase]) -> FirstStep:
     return case.with_fallbacks(lambda: _ask(case, case.launcher, [_request(case, cases)])[0])
+
+
+def _apart(first: FirstStep, second: FirstStep) -> float:
+    return distance(second.values, first.values) if first.values and second.values else 0
 
 
 def _rounding(case: ModelCase) -> float:
@@ -52,8 +61,8 @@ def _rounding(case: ModelCase) -> float:
     return FP32.rounding if is_ieee else precision.rounding
 
 
-def _moved_by_rounding(cases: Sequence[ModelCase]) -> float:
-    """A deep ResNet at a small batch magnifies rounding errors, to 10% of its loss and more.
+def _moved_by_rounding(cases: Sequence[ModelCase]) -> tuple[float, float]:
+    """Its loss, and its gradients or outputs. A deep ResNet magnifies rounding errors, to 10% of its loss and more.
 
     Randomness that could not be turned off shows here too.
     """
@@ -64,22 +73,38 @@ def _moved_by_rounding(cases: Sequence[ModelCase]) -> float:
         if case.config.framework != "torch":  # This interpreter's PyTorch stands in.
             request, launcher = replace(request, plan=replace(request.plan, layout=Layout(device="cpu"))), own
         nudges = [replace(request, nudge=max(map(_rounding, cases)), seed=seed) for seed in range(1, DRAWS + 1)]
-        loss, *nudged = _ask(case, launcher, [request, *nudges])
-    return max(abs(other - loss) for other in nudged)
+        plain, *nudged = _ask(case, launcher, [request, *nudges])
+    return max(abs(other.loss - plain.loss) for other in nudged), max(_apart(plain, other) for other in nudged)
 
 
-def judge(cases: Sequence[ModelCase], losses: Sequence[float]) -> str | None:
+def _mismatch(cause: str) -> WorkerFault:
+    return WorkerFault("invalid", f"{cause}, so the sides do not compute the same thing. {WAIVER}")
+
+
+def judge(cases: Sequence[ModelCase], baseline: FirstStep, candidate: FirstStep) -> str | None:
     """Raises on a mismatch. Returns a warning if the model is too sensitive for the tolerance."""
+    if baseline.reached and candidate.reached and baseline.reached != candidate.reached:
+        counts = f"{candidate.reached:,} weights and the baseline's on {baseline.reached:,}"
+        raise _mismatch(f"Its first loss depends on {counts}")
     precisions = [case.plan.recipe.arithmetic for case in cases]
     tolerance = max(precision.loss_tolerance for precision in precisions)
     floor = SMALLEST_SCALED if any(precision.scales_loss for precision in precisions) else 0
-    gap = abs(losses[1] - losses[0])
-    if gap <= tolerance * max(abs(losses[0]), floor):
+    gap, apart = abs(candidate.loss - baseline.loss), _apart(baseline, candidate)
+    trains = cases[0].plan.workload.trains
+    losses_agree = gap <= tolerance * max(abs(baseline.loss), floor)
+    values_agree = apart <= VALUES_TOLERANCE or (not trains and abs(baseline.loss) < floor)
+    if losses_agree and values_agree:
         return None
-    if gap <= MARGIN * (moved := _moved_by_rounding(cases)):
-        return (
-            f"The first losses, {losses[0]:.6g} and {losses[1]:.6g}, prove little: at this batch and size rounding "
-            f"or randomness alone moves the model's by {moved:.2g}."
-        )
-    cause = f"Its first loss is {losses[1]:.6g} and the baseline's {losses[0]:.6g}, over {tolerance:g} apart"
-    raise WorkerFault("invalid", f"{cause}, so the sides do not compute the same thing. {WAIVER}")
+    loss_moves, values_move = _moved_by_rounding(cases)
+    if not (losses_agree or gap <= MARGIN * loss_moves):
+        losses = f"{candidate.loss:.6g} and the baseline's {baseline.loss:.6g}"
+        raise _mismatch(f"Its first loss is {losses}, over {tolerance:g} apart")
+    if not (values_agree or apart <= MARGIN * values_move):
+        what = "the gradients of its first loss" if trains else "its first outputs"
+        raise _mismatch(f"Against the baseline, {what} differ by {apart:.0%}")
+    if losses_agree:
+        return None
+    return (
+        f"The first losses, {baseline.loss:.6g} and {candidate.loss:.6g}, prove little: at this batch and size "
+        f"rounding or randomness alone moves the model's by {loss_moves:.2g}."
+    )

@@ -43,11 +43,20 @@ class Tree:
         folder = self.counterpart(Path.cwd().resolve())
         return folder if folder.is_dir() else self.root
 
-    def python_path(self, environment: Mapping[str, str]) -> str:
-        """Puts this tree's packages before any installed copy of the project."""
+    def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """They put this tree's packages before any installed copy of the project. `worker/boot.py` reads the second."""
         given = environment.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
-        entries = [self.counterpart(Path(entry).resolve()) for entry in given if entry]
-        return os.pathsep.join(map(str, [*entries, self.root, self.root / "src"]))
+        named = [self.counterpart(Path(entry).resolve()) for entry in given if entry]
+        own = [self.root] if (self.root / "src" / "__init__.py").exists() else [self.root, self.root / "src"]
+        return {"PYTHONPATH": os.pathsep.join(map(str, named)), "TRAINSPEED_PROJECT": os.pathsep.join(map(str, own))}
+
+    def folder_with_package(self, name: str) -> Path | None:
+        """The folder of the working tree in which this revision has a top-level package of that name."""
+        for above in ("*", "*/*"):
+            for marker in self.root.glob(f"{above}/{name}/__init__.py"):
+                if not (marker.parents[1] / "__init__.py").exists():
+                    return self.repository / marker.parents[1].relative_to(self.root)
+        return None
 
 
 class Checkouts:

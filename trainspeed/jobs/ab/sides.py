@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from trainspeed.jobs.ab.revisions import Checkouts, Tree
 from trainspeed.jobs.case import Case
 from trainspeed.jobs.launch.workers import Launcher
 from trainspeed.jobs.observer import Observer
+from trainspeed.protocol import Imports
 from trainspeed.spec import refusals, registry
 from trainspeed.spec.config import TRAINING_ONLY, Config, check_whole
 
@@ -86,15 +87,20 @@ class Side:
             notes.append(f"{self.revision} has no {model.name}, so today's file ran with that revision's modules.")
         return replace(self, config=replace(self.config, model=str(copy)), tree=tree, notes=tuple(notes))
 
-    def check_imports(self, files: Sequence[str]) -> None:
-        """An editable install can lead a revision's model back to the working tree, and so hide every change."""
-        if self.tree and self.tree.commit:
-            for file in map(Path, files):
-                if file.is_relative_to(self.tree.repository) and not file.is_relative_to(self.tree.root):
-                    raise InputError(
-                        f"rev={self.revision} imported {paths.shown(file)} from the working tree. Set PYTHONPATH to "
-                        "the folder that holds its package, and each side will take it from its own revision."
-                    )
+    def check_imports(self, imports: Imports) -> None:
+        """An installed copy of the project, editable or not, would run on both sides and hide every change."""
+        if not (self.tree and self.tree.commit):
+            return
+        remedy = "and each side will take it from its own revision"
+        for file in map(Path, imports.local_files):
+            if file.is_relative_to(self.tree.repository) and not file.is_relative_to(self.tree.root):
+                cause = f"rev={self.revision} imported {paths.shown(file)} from the working tree"
+                raise InputError(f"{cause}. Set PYTHONPATH to the folder that holds its package, {remedy}.")
+        # A side with an interpreter of its own may well have its own build installed.
+        for name in [] if self.python else imports.installed_packages:
+            if folder := self.tree.folder_with_package(name):
+                cause = f"rev={self.revision} imported an installed copy of {name}, not the repository's"
+                raise InputError(f"{cause}. Set PYTHONPATH to {paths.shown(folder)}, {remedy}.")
 
     def case(self, launcher: Launcher, observer: Observer) -> Case[Any]:
         if self.feed:

@@ -31,15 +31,17 @@ def _spellings(*parts: str) -> list[str]:
 
 _SPEED = "throughput speed training_speed training_throughput"
 _SAMPLES = "samples images imgs img im examples sequences"
-_TIME = ["- avg average mean median", "step_time time_per_step time_each_step iteration_time batch_time time latency"]
+_TIME = ["- avg average mean median", "step_time time_per_step time_each_step iteration_time batch_time time"]
 _HEADERS = {
     "model": _spellings(" ".join(MODEL_HEADERS), "- name"),
     "device": _spellings("device gpu card graphics_card accelerator hardware", "- name model type"),
     "batch_size": _spellings("batch batch_size bs minibatch minibatch_size"),
     "batch_per_device": _spellings("batch batch_size bs", "per -", "gpu device")
     + _spellings("per", "gpu device", "batch_size"),
-    "input_size": _spellings("input_size image_size img_size resolution size seq_len sequence_length", "- px"),
+    "input_size": _spellings("input_size image_size img_size resolution seq_len sequence_length", "- px"),
     "precision": _spellings("precision dtype data_type"),
+    "amp": _spellings("amp mixed_precision autocast"),
+    "epochs": _spellings("- num", "epochs steps iterations iters"),
     "mode": ["mode", "phase"],
     "framework": ["framework"],
     "world_size": _spellings("- num number_of n", "gpus devices") + _spellings("gpu_count world_size"),
@@ -50,6 +52,7 @@ _HEADERS = {
     "time_ms": _spellings("step_ms")
     + _spellings(*_TIME, "ms")
     + _spellings("ms", "- per", "step iter iteration batch"),
+    "time_us": _spellings(*_TIME, "us"),
     "time": _spellings(*_TIME),
 }
 
@@ -74,13 +77,15 @@ def from_throughput(run: Run, throughput: float) -> Run:
 
 
 def _step_time(record: Record) -> float:
-    column = next(name for name in ("time_s", "time_ms", "time") if name in record.cells)
+    if "epochs" in record.cells:
+        raise record.error("beside a number of epochs or steps, the time may be a total; drop that column if it is not")
+    column = next(name for name in ("time_s", "time_ms", "time_us", "time") if name in record.cells)
     unit = column.partition("_")[2]
     if written := re.fullmatch(r"(.*\d)\s*(m?s)", record.text(column) or ""):
         record.cells[column], unit = written[1], written[2]
     if not unit:
         raise record.error("the step time has no unit; write s or ms in the header or after each figure")
-    return record.positive(column) / (1000 if unit == "ms" else 1)
+    return record.positive(column) / {"s": 1, "ms": 1e3, "us": 1e6}[unit]
 
 
 def _row(record: Record) -> Iterator[Run]:
@@ -90,15 +95,20 @@ def _row(record: Record) -> Iterator[Run]:
     if square := re.fullmatch(r"(\d+) ?(?:[x×] ?\1|px)", record.text("input_size") or ""):
         record.cells["input_size"] = square[1]
     world_size = record.count("world_size") if record.text("world_size") else 1
+    device = record.text("device")
+    if several := re.fullmatch(r"([1-9]\d{0,3}) ?[xX×] ?(.+)", device or ""):
+        world_size, device = int(several[1]), several[2]
+    elif device and re.fullmatch(r"\d{1,3}", device):
+        raise record.error(f"the device {device!r} looks like a number of GPUs; call that column `GPUs`")
     is_per_device = "batch_per_device" in record.cells
     run = Run(
         model=canonical_model(record.name("model")),
-        device=record.source.device(record.line, record.text("device")),
+        device=record.source.device(record.line, device),
         mode=mode,
         framework=framework_name(record.text("framework") or "torch"),
         batch_size=record.count("batch_per_device" if is_per_device else "batch_size"),
         input_size=record.count("input_size") if record.text("input_size") else None,
-        precision=precision_of(record),
+        precision=precision_of(record) or {True: FP16.name, False: FP32.name, None: None}[record.truth("amp")],
         compile=record.truth("compile"),
         channels_last=record.truth("channels_last"),
         world_size=world_size,
@@ -116,9 +126,10 @@ LAYOUT = Layout(
     {spelling: column for column, spellings in _HEADERS.items() for spelling in spellings},
     [
         frozenset({"model", batch, speed})
-        for speed in ("throughput", "time_s", "time_ms", "time")
+        for speed in ("throughput", "time_s", "time_ms", "time_us", "time")
         for batch in ("batch_size", "batch_per_device")
     ],
-    ["throughput", "time_s", "time_ms", "time"],
+    ["throughput", "time_s", "time_ms", "time_us", "time"],
     _row,
+    has_common_words=True,
 )

@@ -24,7 +24,7 @@ csv.field_size_limit(MAX_BYTES)
 
 
 def fold(header: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", unicodedata.normalize("NFKC", header).casefold())
+    return re.sub(r"[^a-z0-9]", "", unicodedata.normalize("NFKC", header).casefold().replace("\u03bc", "u"))  # micro
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,9 @@ class Layout:
     # The columns that show whether the file writes 1.5 or 1,5.
     decimal_columns: Sequence[str]
     convert: Callable[[Record], Iterator[Run]]
+    # Folded headers that show a table to be of another kind.
+    ruled_out_by: Sequence[str] = ()
+    has_common_words: bool = False
 
 
 @dataclass
@@ -154,30 +157,28 @@ def _may_be_header(line: str) -> bool:
 
 
 def _header(source: Source, index: int, layouts: Sequence[Layout]) -> tuple[Layout, str, list[str | None]] | None:
-    """Of the layouts that can read the line, the one that understands the most of it. The last is for any table."""
     if not _may_be_header(line := source.lines[index]):
         return None
     nearest: tuple[int, str] | None = None
     for separator in "|\t;," + SPACES:
-        found: list[tuple[Layout, list[str | None]]] = []
         for layout in layouts:
             if separator == SPACES:
                 cells = _spaced_header(line, layout)
             else:
                 cells = _markdown_cells(line) if separator == "|" else next(csv.reader([line], delimiter=separator))
+            if any(fold(cell) in layout.ruled_out_by for cell in cells):
+                continue
             columns = [layout.headers.get(fold(cell)) for cell in cells]
             known = [column for column in columns if column]
             missing = min((needed - set(known) for needed in layout.required), key=len)
-            # A sentence may happen to hold the few words that the last layout needs.
-            if not missing and not (layout is layouts[-1] and separator == SPACES and len(known) < len(cells)):
-                found.append((layout, columns))
+            # A sentence may happen to hold a few common words, but not nothing else.
+            is_prose = separator == SPACES and layout.has_common_words and len(known) < len(cells)
+            if not missing and not is_prose:
+                if twice := [column for column in known if known.count(column) > 1]:
+                    raise source.error(index + 1, f"the column {twice[0]} appears twice")
+                return layout, separator, columns
             if len(missing) == 1 and len(known) > max(5, nearest[0] if nearest else 0, 0.8 * len(cells)):
                 nearest = (len(known), f"this looks like {layout.name}, but it has no column for {min(missing)}")
-        if found:
-            layout, columns = min(found, key=lambda each: each[1].count(None))
-            if twice := [column for column in columns if column and columns.count(column) > 1]:
-                raise source.error(index + 1, f"the column {twice[0]} appears twice")
-            return layout, separator, columns
     if nearest:
         raise source.error(index + 1, nearest[1])
     return None

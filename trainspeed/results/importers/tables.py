@@ -1,15 +1,15 @@
-"""The kinds of table that we read: the eight-column table, the scaling table, timm's, ours, and any other."""
+"""The kinds of table that we read: the eight-column table, the scaling table, timm's, and our own."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainspeed import summary
 from trainspeed.compare import reference
 from trainspeed.record import Run
-from trainspeed.results.importers import any_table, exports, older_script
+from trainspeed.results.importers import exports, older_script
 from trainspeed.results.importers.any_table import framework_name, from_throughput, precision_name, precision_of
 from trainspeed.results.importers.grid import Layout, Record, find_tables, fold
 from trainspeed.results.importers.source import NotResults, Source
@@ -131,6 +131,7 @@ LAYOUTS = [
         [frozenset({"model", "input_size", "batch_size", "time"})],
         ["params", "flops", "time"],
         _eight_columns,
+        ruled_out_by=["precision", "dtype", "amp", "mode", "epochs"],  # It is always stock training.
     ),
     Layout(
         "the scaling table",
@@ -151,12 +152,11 @@ LAYOUTS = [
         ["param_count", "train_samples_per_sec", "infer_samples_per_sec", "train_step_time", "infer_step_time"],
         _timm,
     ),
-    any_table.LAYOUT,
 ]
 
 
-def read(source: Source) -> list[Run]:
-    tables = list(find_tables(source, LAYOUTS))
+def read(source: Source, layouts: Sequence[Layout] = LAYOUTS) -> list[Run]:
+    tables = list(find_tables(source, layouts))
     if tables and not any(records for _, records in tables):
         raise NotResults(f"{source.path} has the header of {tables[0][0].name}, but no rows")
     return [run for layout, records in tables for record in records for run in layout.convert(record)]

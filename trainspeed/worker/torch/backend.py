@@ -101,7 +101,7 @@ class Backend(backend.Backend, LoaderRequests):
         setup = _with_tf32_flags(replace(counts.setup, threads=own_threads))
         return replace(counts, setup=setup, imports=sources.imported_since(modules, Path(request.model.file).parent))
 
-    def first_loss(self, request: protocol.FirstLoss) -> float:
+    def first_loss(self, request: protocol.FirstLoss) -> protocol.FirstStep:
         self.file = ModelFile(request.plan.workload.model)
         with self._blaming_parts(request.plan):
             return trajectory.first_loss(self.file, request, self.device)

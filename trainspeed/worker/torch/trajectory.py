@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from trainspeed.protocol import FirstLoss, Trace, Trajectory
+from trainspeed.protocol import FirstLoss, FirstStep, Trace, Trajectory
 from trainspeed.worker.torch.evidence import spaced_values
 from trainspeed.worker.torch.model_file import ModelFile, tensors
 from trainspeed.worker.torch.trainer import Trainer
@@ -69,7 +69,7 @@ def trace(file: ModelFile, request: Trace, device: torch.device) -> Trajectory:
     )
 
 
-def first_loss(file: ModelFile, request: FirstLoss, device: torch.device) -> float:
+def first_loss(file: ModelFile, request: FirstLoss, device: torch.device) -> FirstStep:
     """Of the shared weights and batch, without dropout. Outside `train`, the mean size of the output.
 
     It comes from the very step that would be timed, compiled and captured as the recipe says.
@@ -78,6 +78,8 @@ def first_loss(file: ModelFile, request: FirstLoss, device: torch.device) -> flo
     model = trainer.step.model
     turn_off_dropout(model)
     fill_empty_matrices(model)
+    # Both sides have the same weights, so this order is the same however their layers are named or listed.
+    matrices = sorted((p for p in model.parameters() if p.dim() > 1), key=lambda p: (p.shape, p.flatten()[:4].tolist()))
     torch.manual_seed(request.seed)
     if request.nudge:
         for weight in model.parameters():
@@ -89,4 +91,11 @@ def first_loss(file: ModelFile, request: FirstLoss, device: torch.device) -> flo
                 tensor.copy_(values)
     torch.manual_seed(request.seed)
     result = trainer.step.run()
-    return float(result if request.plan.workload.trains else tensors(result)[0].float().abs().mean())
+    if not request.plan.workload.trains:
+        output = tensors(result)[0].float()
+        return FirstStep(float(output.abs().mean()), _values([output]).tolist())
+    gradients = [matrix.grad for matrix in matrices if matrix.grad is not None]
+    values = _values(gradient for gradient in gradients if not gradient.is_sparse)
+    direction = values / values.norm()  # Clipping and loss scaling change only the length.
+    reached = sum(gradient.numel() for gradient in gradients) or None
+    return FirstStep(float(result), direction.tolist() if direction.isfinite().all() else [], reached)
