@@ -17,14 +17,14 @@ MEANINGS = {
 SHORTEST_STEP_S = 0.05
 
 
-def _is_outrun(slow: Pool, other: Pool) -> bool:
-    """By a much weaker card, which had no advantage in memory bandwidth, and not much of one in batch size."""
+def _is_weaker(other: Pool, slow: Pool) -> bool:
+    """Whether `other` ran on a much weaker card, which had no more bandwidth, and not much more of a batch."""
     own, its = reference.peaks(slow.row["device"]), reference.peaks(other.row["device"])
     if not (own and its and slow.key.batch_size and other.key.batch_size):
         return False
     is_weaker = 2 * its.tflops["fp32"] < own.tflops["fp32"] and its.bandwidth_gb_s <= own.bandwidth_gb_s
     is_alike = other.key.batch_size <= 2 * slow.key.batch_size and other.key.framework == slow.key.framework
-    return is_weaker and is_alike and other.throughput > slow.throughput
+    return is_weaker and is_alike
 
 
 def find(rows: Sequence[Row]) -> Iterator[tuple[str, str]]:
@@ -33,11 +33,12 @@ def find(rows: Sequence[Row]) -> Iterator[tuple[str, str]]:
     for ladder in ladders(pools):
         for rung in filter(ladder.is_superlinear, ladder.rungs):
             yield from ((row["id"], "superlinear") for row in rung.rows)
-    for case in grouped(pools, Key.case).values():
+    for case in grouped((p for p in pools if reference.peaks(p.row["device"])), Key.case).values():
         fastest = {
             (p.key.device, p.key.batch_size, p.key.framework): p for p in sorted(case, key=lambda p: p.throughput)
         }
         for member in case:
-            for row in (row for row in member.rows if row["step_time_s"] >= SHORTEST_STEP_S):
-                if any(_is_outrun(Pool(member.key, [row]), other) for other in fastest.values()):
+            outrun_below = max((other.throughput for other in fastest.values() if _is_weaker(other, member)), default=0)
+            for row in member.rows:
+                if row["step_time_s"] >= SHORTEST_STEP_S and row["throughput"] < outrun_below:
                     yield row["id"], "too_slow"

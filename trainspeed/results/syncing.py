@@ -16,6 +16,8 @@ from trainspeed.results.database import Database
 TRACKED_SOURCES = ("published", "community")
 # The folder, among the run files, of those that were written again from the database.
 RESTORED = "restored"
+# Looking for edits in more files than this would take longer than the command itself.
+MOST_WATCHED = 20_000
 # The coarsest clock of a common file system.
 CLOCK_TICK_S = 2.0
 # A published figure stays the same figure when its file is written anew with more columns.
@@ -67,11 +69,13 @@ class Differences:
         tracked_ids = db.distinct("id", {"source": TRACKED_SOURCES}) if tracked_folders else set()
         # A submitted run whose tracked file is gone is a local run again.
         untracked = tracked_ids - {runfile.id_in_name(name) for _, name in tracked_files}
-        self._find_new(files, ids - untracked)
+        self._find_new(files, ids - untracked if untracked else ids)
         self._find_new(tracked_files, tracked_ids)
         # Rows without a file. Git keeps those of the tracked results.
-        self._unfiled = ids - tracked_ids - {id_of(*file) for file in (*files, *tracked_files)}
-        if ids:
+        self._unfiled = ids - tracked_ids - {runfile.id_in_name(name) for _, name in (*files, *tracked_files)}
+        if self._unfiled:  # Some may only have been renamed.
+            self._unfiled -= {id_of(*file) for file in files}
+        if ids and len(files) <= MOST_WATCHED:
             self._find_edited(db, files, ids)
         if untracked:
             self._find_superseded(db, untracked)
