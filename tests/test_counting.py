@@ -48,6 +48,7 @@ def test_lora_needs_no_gradients_for_frozen_weights():
 
 ATTENTION = """
 from torch.nn.functional import scaled_dot_product_attention as attend
+from torch.utils.checkpoint import checkpoint
 class Attend(nn.Module):
     def __init__(self):
         super().__init__()
@@ -73,6 +74,8 @@ def build(size, num_classes):
         ("attend(x, x, x, order[:, None] >= order)", 0.5),
         ("attend(x, x, x, torch.full((8, 8), -1e9, device=x.device).triu(1))", 0.5),
         ("by_hand(self.seen == 0)", 0.5),
+        ("checkpoint(lambda x: attend(x, x, x, is_causal=True), x, use_reentrant=True)", 0.5),
+        ("checkpoint(lambda x: attend(x, x, x, is_causal=True), x, use_reentrant=False)", 0.5),
         ("attend(x, x, x)", 1),
         ("by_hand(order[:, None] == order)", 1),
         ("by_hand((order[:, None] - order).abs() > 1)", 1),
@@ -114,17 +117,42 @@ def test_only_needed_work_counts(model_file, rest, flops):
     assert counted(model_file(extra=LAYERS.format(rest=rest))).flops_per_sample == 6 * 1920 + flops
 
 
-def test_an_unknown_product_is_named(quick):
-    result = quick(forward="pass", extra=LAYERS.format(rest="torch.fft.fft(x).real"))
+@pytest.mark.parametrize("trunk", ["self.first(x).detach()", "torch.no_grad()(self.first)(x)"])
+def test_a_trunk_that_is_cut_off_counts_as_a_frozen_one(model_file, trunk):
+    source = LAYERS.format(rest="self.second(x)").replace("self.first(x.flatten(1))", f"x.flatten(1); x = {trunk}")
+    assert counted(model_file(extra=source)).flops_per_sample == 2 * 1920 + 4 * 100
+
+
+FREEZES_FOR_A_WHILE = """
+def train_step(model, x, target, optimizer):
+    model.second(model.first(x.flatten(1)).detach()).sum().backward()
+    model.second.requires_grad_(False)
+    (loss := model(x).sum()).backward()
+    model.second.requires_grad_(True)
+    return loss
+"""
+
+
+def test_a_layer_that_a_step_freezes_for_a_while_has_no_gradient_then(model_file):
+    counts = counted(model_file(extra=LAYERS.format(rest="self.second(x)") + FREEZES_FOR_A_WHILE))
+    assert counts.flops_per_sample == (2 * 1920 + 4 * 100) + (4 * 1920 + 4 * 100)
+
+
+def test_an_unknown_product_is_named(quick, cli, model_file):
+    source = LAYERS.format(rest="torch.fft.fft(x).real")
+    result = quick(forward="pass", extra=source)
     assert "undercounted" in result.row["flags"] and "leaves out aten::_fft_" in result.err
+    assert "leaves out aten::_fft_" in cli("models", "-m", model_file(extra=source)).err
 
 
-def test_a_count_that_fails_does_not_stop_the_timing(quick):
+def test_a_count_that_fails_does_not_stop_the_timing(quick, cli, model_file):
     forward = "assert not torch._C._len_torch_dispatch_stack(), 'do not watch me'"
-    result = quick(extra=LAYERS.format(rest=f"(self.check(), x)[1]\n    def check(self):\n        {forward}"))
+    source = LAYERS.format(rest=f"(self.check(), x)[1]\n    def check(self):\n        {forward}")
+    result = quick(extra=source)
     row = result.row
     assert (row["status"], row["macs"], row["tflops"], row["params"]) == ("ok", None, None, 3050)
     assert "counting failed: AssertionError: do not watch me" in result.err
+    assert "could not be counted: AssertionError: do not watch me" in cli("models", "-m", model_file(extra=source)).err
 
 
 def test_a_model_that_needs_its_own_batch_size_is_counted_at_it(model_file):

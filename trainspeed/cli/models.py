@@ -68,4 +68,8 @@ def main(args: argparse.Namespace) -> int:
     for row in rows:
         if "error" in row:
             terminal.warn(f"Left out {row['model']}: {row['error']}")
+        elif row["why_uncounted"]:
+            terminal.warn(f"{row['model']} could not be counted: {row['why_uncounted']}.")
+        elif row["unknown_operations"]:
+            terminal.warn(f"The count of {row['model']} leaves out {', '.join(row['unknown_operations'])}.")
     return 0

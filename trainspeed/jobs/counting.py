@@ -16,7 +16,10 @@ from trainspeed.spec.config import Config
 from trainspeed.worker.host import usable_cores
 
 MOST_WORKERS = 4
-LISTED = ("input_size", "params", "macs", "macs_thop", "unit", "size_means", "flops_per_sample")
+LISTED = (
+    *("input_size", "params", "macs", "macs_thop", "unit", "size_means", "flops_per_sample"),
+    *("unknown_operations", "why_uncounted"),
+)
 
 
 def count_models(configs: Sequence[Config], launcher: Launcher) -> Generator[dict[str, Any], None, None]:

@@ -147,13 +147,11 @@ class Trial:
 
 
 def _count(file: ModelFile, request: Inspect, size: int, device: torch.device, samples: int) -> Counts:
-    tally, of_model = Tally(), list[int]()
-    # A mask that is built on the meta device has no values, so the tally must see it being made.
-    with tally if device == META else contextlib.nullcontext():
+    # A mask that is built on the meta device has no values, so a tally must see it being made.
+    with Tally() if device == META else contextlib.nullcontext():
         trial = Trial(file, request, size, device, samples)
     trial.watch_layers()
-    tally.products.clear()
-    tally.unknown.clear()
+    tally, of_model = Tally(), list[int]()
     with _visible_arithmetic(trial.model):
         with tally, tally.naming_triton_kernels():
             loss = trial.forward(after_model=lambda: of_model.append(tally.macs()))
@@ -167,7 +165,7 @@ def _count(file: ModelFile, request: Inspect, size: int, device: torch.device, s
         counts,
         macs=(of_model[0] if of_model else tally.macs(with_backward=False)) // samples,
         macs_thop=macs_thop and macs_thop // samples,
-        flops_per_sample=tally.flops(trains_everything=counts.trainable_params == counts.params) // samples,
+        flops_per_sample=tally.flops() // samples,
         shares=tally.shares(),
         unknown_operations=sorted(tally.unknown),
     )

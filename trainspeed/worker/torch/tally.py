@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -71,6 +71,8 @@ class Product:
     gradients: int
     is_causal: bool = False
     kind: str = "product"
+    # Computed again for checkpointing. Only its gradients count.
+    is_repeat: bool = False
 
 
 class Trace(NamedTuple):
@@ -100,12 +102,12 @@ def _trace_of(tensor: Any) -> Trace:
     return tensor._trainspeed_trace
 
 
-def _is_recomputing() -> bool:
-    """Whether a checkpointed block is running again inside the backward pass."""
+def _recomputed_by() -> str | None:
+    """The function of torch's checkpointing that is running a block again inside the backward pass, if any."""
     frame: Any = sys._getframe() if torch.is_grad_enabled() else None
     while frame and not frame.f_code.co_filename.endswith("checkpoint.py"):
         frame = frame.f_back
-    return frame is not None
+    return frame and frame.f_code.co_name
 
 
 class Tally(TorchDispatchMode):
@@ -113,16 +115,30 @@ class Tally(TorchDispatchMode):
         super().__init__()
         self.products: list[Product] = []
         self.unknown: set[str] = set()
+        # Of each weight that the step used, by its id, whether it has had a gradient.
+        self._has_gradient: dict[int, bool] = {}
+        self._met_frozen = False
+
+    def _note_weight(self, weight: Tensor) -> None:
+        """A step can freeze a weight for a while, as a GAN does, or cut it off with `detach` or `no_grad`."""
+        if not weight.requires_grad:
+            self._met_frozen = True
+        elif (key := id(weight)) not in self._has_gradient:
+            self._has_gradient[key] = False
+            weight.register_hook(lambda _: self._has_gradient.update({key: True}))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         is_backward = torch._C._current_graph_task_id() != -1
         macs = self._macs(func, args, kwargs or {}, result)
-        if is_backward:
-            if macs and not _is_recomputing():
+        # A reentrant checkpoint's first pass runs under no_grad, so only its second shows which gradients it needs.
+        if is_backward and (repeater := _recomputed_by()) != "backward":
+            if macs and not repeater:
                 self.products.append(Product(macs, is_backward=True, gradients=0))
             return result
         given, name = list(tensors_in(args)), func.overloadpacket.__name__
+        for weight in (tensor for tensor in given if isinstance(tensor, nn.Parameter)):
+            self._note_weight(weight)
         traces = [_trace_of(tensor) for tensor in given if _is_square(tensor)]
         if macs:
             factors = given[:2] if "conv" in name or "grouped" in name else given[-2:]
@@ -130,7 +146,8 @@ class Tally(TorchDispatchMode):
             kind = "product"
             if name == "convolution":
                 kind = "depthwise" if args[-1] > 1 and args[1].shape[1] == 1 else "convolution"
-            self.products.append(Product(macs, False, gradients, any(each.is_causal_weights for each in traces), kind))
+            is_causal = any(each.is_causal_weights for each in traces)
+            self.products.append(Product(macs, False, gradients, is_causal, kind, is_repeat=is_backward))
         if isinstance(output := next(tensors_in(result), None), Tensor) and _is_square(output):
             trace = Trace(scores=self.products[-1]) if macs else self._followed(name, traces)
             if any(trace):
@@ -181,23 +198,29 @@ class Tally(TorchDispatchMode):
     def add_plain_backward(self) -> None:
         """For a model that is known to use all that it computes: one product for each factor that needs a gradient."""
         self.products.append(Product(sum(p.macs * p.gradients for p in self.products), is_backward=True, gradients=0))
+        self._has_gradient.clear()
+
+    def _counted(self, with_backward: bool) -> list[Product]:
+        return [each for each in self.products if not each.is_repeat and (with_backward or not each.is_backward)]
 
     def macs(self, with_backward: bool = True) -> int:
         """With attention in full."""
-        return sum(product.macs for product in self.products if with_backward or not product.is_backward)
+        return sum(product.macs for product in self._counted(with_backward))
 
     def shares(self) -> dict[str, float]:
         """Of the forward pass, by kind."""
         shares, total = dict[str, float](), self.macs(with_backward=False)
-        for product in (product for product in self.products if not product.is_backward):
+        for product in self._counted(with_backward=False):
             shares[product.kind] = shares.get(product.kind, 0) + product.macs / total
         return shares
 
-    def flops(self, trains_everything: bool) -> int:
+    def flops(self) -> int:
         """Causal attention needs half of its products.
 
         Where nothing is frozen, the first layer's unneeded input gradient is counted too, as the usual 6 x MACs does.
         """
-        needless = sum(product.macs * (1 + product.gradients) for product in self.products if product.is_causal) // 2
+        causal = [product for product in self.products if product.is_causal]
+        needless = sum(each.macs * (each.gradients + (0 if each.is_repeat else 1)) for each in causal) // 2
+        trains_everything = not self._met_frozen and all(self._has_gradient.values())
         first_layers = sum(product.macs for product in self.products if product.gradients == 1)
         return 2 * (self.macs() - needless + (first_layers if trains_everything else 0))
