@@ -222,6 +222,14 @@ def test_tokens_are_shown_for_new_runs_and_older_ones(cli, db, tmp_path):
 def test_the_llm_suite_lists_its_cases(cli):
     models = [row["model"] for row in cli("--suite", "llm", "--dry-run", "--json").rows]
     assert models == ["BERT_base", "GPT2", "Llama_1B", "Llama_1B", "Llama_8B"]
+    with_lora, without = cli("--suite", "llm", "--dry-run").out.splitlines()[2:4]
+    assert with_lora == "Llama_1B 1 x 2048, LoRA 16, train, bf16, bf16 weights, checkpointing"
+    assert without == with_lora.replace("LoRA 16, ", "")
+
+
+@pytest.mark.parametrize("model", ["Llama_8B", "GPT2 --weight-dtype bf16"])
+def test_fp32_arithmetic_on_bf16_weights_is_refused(cli, model):
+    assert "needs fp32 weights" in cli("-m", *model.split(), "--precision", "fp32").error
 
 
 @pytest.mark.parametrize("kind", causal.KINDS)

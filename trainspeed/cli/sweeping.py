@@ -14,10 +14,14 @@ from trainspeed.errors import InputError, UnusableMachine
 from trainspeed.jobs import model_case, sweep
 from trainspeed.jobs.launch.workers import Launcher
 from trainspeed.jobs.resume import Done
+from trainspeed.names import printable
 from trainspeed.record import Row, Run
 from trainspeed.report import advice, labels, run_summary, sweep_table, units
 from trainspeed.spec import registry
 from trainspeed.spec.config import LARGEST
+
+# These are named only in the cases that have them.
+BUILDING = ("set", "lora", "weight_dtype", "checkpointing")
 
 
 def _settings(case: sweep.Entry) -> dict[str, object]:
@@ -28,12 +32,20 @@ def _settings(case: sweep.Entry) -> dict[str, object]:
         "input_size": config.input_size or model.size,
         "mode": config.mode,
         "precision": config.precision or ("fast" if config.fast else "stock"),
-    }
+    } | {name: getattr(config, name) for name in BUILDING if getattr(config, name)}
 
 
 def _name(case: sweep.Entry) -> str:
-    model, batch, size, mode, precision = _settings(case).values()
-    return f"{model} {f'{batch} x {size}' if size else f'batch {batch}'}, {mode}, {precision}"
+    settings, config = _settings(case), case.config
+    batch, size = settings["batch_size"], settings["input_size"]
+    parts = [
+        f"{settings['model']} {f'{batch} x {size}' if size else f'batch {batch}'}",
+        labels.build({"model_args": config.set, "lora": config.lora}),
+        f"{config.mode}, {settings['precision']}",
+        config.weight_dtype and f"{config.weight_dtype} weights",
+        "checkpointing" if config.checkpointing else None,
+    ]
+    return printable(", ".join(filter(None, parts)))
 
 
 class Sweep:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from trainspeed.errors import InputError
 from trainspeed.spec.config import PARALLEL_ONLY, Config, option
 from trainspeed.spec.frameworks import FRAMEWORKS, OPTIONAL
-from trainspeed.spec.precisions import PRECISIONS
+from trainspeed.spec.precisions import BF16, FP32, PRECISIONS, TF32
 from trainspeed.spec.registry import ModelRef
 from trainspeed.spec.switches import SWITCHES, Switch
 
@@ -60,6 +60,11 @@ def check(config: Config, model: ModelRef, has_ranks: bool) -> None:
     for name, switch in SWITCHES.items():
         if getattr(config, name) and (reason := obstacle(switch, config, has_ranks)):
             raise refused(switch, reason)
+    if model.weight_dtype == BF16.name and config.precision in (FP32.name, TF32.name):
+        raise InputError(
+            f"--precision {config.precision} needs fp32 weights, and {model.name}'s would be {BF16.name}; "
+            "drop it, or use --weight-dtype fp32."
+        )
     is_float8 = config.precision and PRECISIONS[config.precision].float8
     if is_float8 and (config.mode != "train" or config.strategy == "fsdp"):
         raise InputError(f"--precision {config.precision} is for --mode train, and does not go with --strategy fsdp.")
