@@ -174,6 +174,13 @@ def test_compare_leads_with_the_users_case_and_gives_each_card_one_bar(cli, ship
     assert "Novel, size 224, batch 64, train, stock (no other device has a like" in cli("plot", "--db", shipped).out
 
 
+def test_imported_figures_of_one_card_do_not_crowd_out_our_runs(cli, shipped):
+    sent = {"model": "BERT_base", "input_size": 128, "tokens_per_sample": 128, "source": "community"}
+    Store(shipped).save(make_run(**sent))
+    header, title, bar = cli("plot", "--db", shipped, "--compare", "-m", "BERT_base").out.splitlines()[:3]
+    assert "Tokens/s" in header and "size 128" in title and "V100" not in bar
+
+
 def test_batch_has_a_row_for_each_model_and_size(cli, db):
     for model, size, batch in itertools.product(("ResNet50", "VGG16"), (32, 224), (8, 16)):
         Store(db).save(make_run(model=model, input_size=size, batch_size=batch))

@@ -24,10 +24,11 @@ DETAIL = ("threads", "software", "method")
 def _cases(pools: Sequence[Pool]) -> list[list[Pool]]:
     """The user's own latest cases first, then ours with the most devices that the host did not hold back."""
 
-    def interest(case: list[Pool]) -> tuple[bool, int, int, str]:
+    def interest(case: list[Pool]) -> tuple[bool, int, bool, int, str]:
         at_work = {pool.key.device for pool in case if not is_host_bound(pool.row)}
         is_foreign = len(at_work) < 2 or not any(is_our_step(pool.key.method) for pool in case)
-        return is_foreign, -len(at_work), -len(case), case[0].row["model"]
+        is_imported = all(pool.key.method != OWN_METHOD for pool in case)
+        return is_foreign, -max(len(at_work), 1), is_imported, -len(case), case[0].row["model"]
 
     cases = sorted(grouped(pools, Key.case).values(), key=interest)
     own = sorted((case for case in cases if any(p.latest_local for p in case)), key=_latest_local, reverse=True)[:3]
