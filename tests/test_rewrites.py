@@ -57,12 +57,12 @@ POOL_CHECK = """
 import torch
 from trainspeed.accelerate.pool_kernels import pool
 torch.manual_seed(0)
-for shape in [(1, 2, 2, 1), (3, 8, 12, 5), (2, 6, 4, 80)]:
+for shape in [(1, 1, 2, 2), (3, 5, 8, 12), (2, 80, 6, 4)]:
     for dtype in sys.argv[2:]:
         # Few distinct values, so that most windows have ties.
         images = torch.randint(-2, 2, shape, device=sys.argv[1]).to(getattr(torch, dtype)).requires_grad_()
         ours = pool(images)[0]
-        theirs = torch.nn.functional.max_pool2d(images.permute(0, 3, 1, 2), 3, 2, 1).permute(0, 2, 3, 1)
+        theirs = torch.nn.functional.max_pool2d(images, 3, 2, 1)
         gradient = torch.randint_like(ours, -9, 9)
         assert torch.equal(ours, theirs)
         assert torch.equal(*(torch.autograd.grad(output, images, gradient)[0] for output in (ours, theirs)))
@@ -167,10 +167,10 @@ def test_depthwise_kernels_on_a_gpu():
 LOSS_CHECK = """
 import torch
 from torch.nn.functional import cross_entropy
-from trainspeed.accelerate import loss, loss_kernels, rewrites
+from trainspeed.accelerate import loss_kernels, nodes, rewrites
 device, tolerance = sys.argv[1], float(sys.argv[2])
 if device == "cpu":
-    loss.suits, loss_kernels.BLOCK = lambda _: True, 4096
+    nodes.trains_in_bf16, loss_kernels.BLOCK = lambda _: True, 4096
 torch.manual_seed(0)
 hidden = torch.randn(2, 3, 16, device=device, requires_grad=True)
 target = torch.tensor([0, 8199, -100, 5, 4096, 7], device=device)
@@ -216,6 +216,71 @@ def test_the_fused_loss_in_tritons_interpreter():
 @recent
 def test_the_fused_loss_on_a_gpu():
     assert python(LOSS_CHECK, "cuda", 0.01).wait() == 0
+
+
+WIDENING_CHECK = """
+import copy, torch
+from torch import nn
+from timm.models.resnet import Bottleneck as TimmsBottleneck
+from torchvision.models.resnet import Bottleneck
+from trainspeed.accelerate import nodes, rewrites, widening
+device, widening.FEWEST_VALUES = sys.argv[1], 1
+if device == "cpu":
+    nodes.trains_in_bf16 = lambda _: True
+torch.manual_seed(0)
+
+def normalised(outputs=192, **options):
+    return nn.Sequential(nn.Conv2d(64, outputs, 1, **{"bias": False} | options), nn.BatchNorm2d(outputs, momentum=0.3))
+
+class UsedTwice(Bottleneck):
+    def forward(self, x):
+        wide = self.bn3(self.conv3(x[:, :64]))
+        return self.relu(wide + x) * wide
+
+# The model, its input's channels, and how many layers are fused.
+cases = [
+    (nn.Sequential(Bottleneck(64, 64, downsample=normalised(256)), TimmsBottleneck(256, 64)), 64, 3),
+    (nn.Sequential(normalised(), nn.SiLU(True)), 64, 1),
+    (UsedTwice(256, 64), 256, 1),
+    (nn.Sequential(normalised(bias=True), nn.ReLU(True), nn.Conv2d(192, 64, 1), normalised(stride=2)), 64, 0),
+    (normalised().eval(), 64, 0),
+]
+
+def backend(module, inputs):
+    rewrites.compiler_options(normalised())["pre_grad_custom_pass"](module.graph)
+    module.recompile()
+    assert module.code.count("widen_and_normalise.default(") == fused, module.code
+    return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+for number, (model, channels, fused) in enumerate(cases):
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, *((0.5, 0.5) if parameter.dim() == 1 else (0, 0.1)))
+    shape = (3, 5, 5, channels) if device == "cpu" else (33, 14, 14, channels)
+    sample, results = torch.randn(shape, device=device).permute(0, 3, 1, 2) + 1, []
+    for way in ("exact", "eager", "ours"):
+        each = copy.deepcopy(model).to(device, torch.float64 if way == "exact" else torch.float32)
+        x = sample.to(next(each.parameters()).dtype).detach().requires_grad_()
+        torch.compiler.reset()
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            output = (torch.compile(each, backend=backend, fullgraph=True) if way == "ours" else each)(x)
+        output.backward(torch.arange(output.numel(), device=device).sin().view(output.shape).to(output.dtype))
+        weights = torch.cat([p.grad.flatten() for p in each.parameters() if p.grad is not None])
+        results.append([output.detach(), x.grad, weights, *(b for b in each.buffers() if b.dim())])
+    for exact, eager, ours in zip(*results, strict=True):
+        rounding = (eager - exact).norm() + (1e-5 if device == "cpu" else 1e-3) * exact.norm()
+        assert (ours - exact).norm() <= 2 * rounding, (number, exact.shape, (ours - exact).norm(), rounding)
+"""
+
+
+@recent
+def test_a_widening_convolution_and_its_batch_norm_in_tritons_interpreter():
+    assert python(WIDENING_CHECK, "cpu", env=os.environ | {"TRITON_INTERPRET": "1"}).wait() == 0
+
+
+@pytest.mark.gpu
+@recent
+def test_a_widening_convolution_and_its_batch_norm_on_a_gpu():
+    assert python(WIDENING_CHECK, "cuda").wait() == 0
 
 
 def small_vit(library, **options):

@@ -13,8 +13,14 @@ def has_triton() -> bool:
 
 
 def is_recent() -> bool:
-    """The depthwise kernels and the fused loss have been tried from this PyTorch on."""
+    """The depthwise kernels and the compiler's passes have been tried from this PyTorch on."""
     return has_triton() and torch.__version__ >= "2.11"
+
+
+def widens(weight: Tensor) -> bool:
+    """A 1 x 1 convolution with at least three times as many outputs as inputs, both in multiples of 64."""
+    outputs, inputs, *size = weight.shape
+    return size == [1, 1] and outputs >= 3 * inputs and outputs % 64 == inputs % 64 == 0
 
 
 def is_on_ampere(tensor: Tensor) -> bool:

@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainspeed.accelerate.layout import dense, new_images
+
 
 class Tile(NamedTuple):
     """One program's share."""
@@ -122,16 +124,17 @@ def _rows(stride: int) -> int:
 
 
 def _launch(kernel: Any, tile: Tile, parts: int, tensors: list[Tensor], out_shape: Any, *constants: int) -> None:
-    count, height, width, channels = tensors[0].shape
-    shape = (count, height, width, out_shape[1], out_shape[2], channels // 8)
+    count, channels, height, width = tensors[0].shape
+    shape = (count, height, width, *out_shape[2:], channels // 8)
     grid = (parts * triton.cdiv(channels, tile.channels),)
-    contiguous = [tensor.contiguous() for tensor in tensors]
     with torch.cuda.device_of(tensors[0]):
-        kernel[grid](*contiguous, *shape, *constants, tile.lanes, tile.channels, num_warps=tile.warps, num_stages=1)
+        kernel[grid](
+            *map(dense, tensors), *shape, *constants, tile.lanes, tile.channels, num_warps=tile.warps, num_stages=1
+        )
 
 
 def _empty_output(images: Tensor, weights: Tensor, stride: int, spread: int, height: int, width: int) -> Tensor:
-    return images.new_empty((images.shape[0], height, width, images.shape[3]))
+    return new_images(images, images.shape[1], height, width)
 
 
 @torch.library.custom_op("trainspeed::depthwise", mutates_args=())
@@ -148,9 +151,9 @@ def _images_each(size: int) -> int:
 
 
 def _empty_sums(images: Tensor, gradients: Tensor, size: int, stride: int) -> Tensor:
-    (count, height, _, channels), each, rows = gradients.shape, _images_each(size), _rows(stride)
+    (count, channels, height, _), each, rows = gradients.shape, _images_each(size), _rows(stride)
     parts = (count + each - 1) // each * ((height + rows - 1) // rows)
-    return images.new_empty((parts, size, size, channels), dtype=torch.float32)
+    return images.new_empty((parts, size * size, channels), dtype=torch.float32)
 
 
 @torch.library.custom_op("trainspeed::depthwise_weight_sums", mutates_args=())
@@ -168,14 +171,14 @@ def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
-    (images, weights), gradients = ctx.saved_tensors, gradients.contiguous()
+    (images, weights), gradients = ctx.saved_tensors, dense(gradients)
     of_images = of_weights = None
     if ctx.needs_input_grad[0]:
-        of_images = depthwise(gradients, weights.flip(0, 1), ctx.spread, ctx.stride, *images.shape[1:3])
+        of_images = depthwise(gradients, weights.flip(0, 1), ctx.spread, ctx.stride, *images.shape[2:])
     if ctx.needs_input_grad[1] and ctx.spread > 1:  # The gradient of a gradient, as in a gradient penalty.
-        of_weights = weight_sums(gradients, images, len(weights), ctx.spread).sum(0).flip(0, 1)
+        of_weights = weight_sums(gradients, images, len(weights), ctx.spread).sum(0).view_as(weights).flip(0, 1)
     elif ctx.needs_input_grad[1]:
-        of_weights = weight_sums(images, gradients, len(weights), ctx.stride).sum(0)
+        of_weights = weight_sums(images, gradients, len(weights), ctx.stride).sum(0).view_as(weights)
     return of_images, of_weights, None, None, None, None
 
 

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainspeed.accelerate.layout import dense, new_images
+
 WINDOWS, CHANNELS = 16, 64  # per program
 
 
@@ -64,7 +66,7 @@ def _backward(gradients, winners, out, count, height, width, channels, WINDOWS: 
 
 
 def _launch(kernel: Any, winners: Tensor, *tensors: Tensor) -> None:
-    images, height, width, channels = winners.shape
+    images, channels, height, width = winners.shape
     count = images * height * width
     grid = (triton.cdiv(count, WINDOWS), triton.cdiv(channels, CHANNELS))
     with torch.cuda.device_of(winners):
@@ -72,27 +74,27 @@ def _launch(kernel: Any, winners: Tensor, *tensors: Tensor) -> None:
 
 
 def _empty_outputs(images: Tensor) -> tuple[Tensor, Tensor]:
-    shape = (images.shape[0], images.shape[1] // 2, images.shape[2] // 2, images.shape[3])
-    return images.new_empty(shape), images.new_empty(shape, dtype=torch.int8)
+    shape = (images.shape[1], images.shape[2] // 2, images.shape[3] // 2)
+    return new_images(images, *shape), new_images(images, *shape, torch.int8)
 
 
 def _empty_gradient(gradients: Tensor, winners: Tensor) -> Tensor:
-    count, height, width, channels = winners.shape
-    return gradients.new_empty((count, 2 * height, 2 * width, channels))
+    _, channels, height, width = winners.shape
+    return new_images(gradients, channels, 2 * height, 2 * width)
 
 
 @torch.library.custom_op("trainspeed::pool", mutates_args=(), schema="(Tensor images) -> (Tensor, Tensor)")
 def pool(images: Tensor) -> tuple[Tensor, Tensor]:
     """The maxima, and the place from 0 to 8 that each had in its window."""
     bests, winners = _empty_outputs(images)
-    _launch(_forward, winners, images.contiguous(), bests, winners)
+    _launch(_forward, winners, dense(images), bests, winners)
     return bests, winners
 
 
 @torch.library.custom_op("trainspeed::pool_backward", mutates_args=())
 def pool_backward(gradients: Tensor, winners: Tensor) -> Tensor:
     out = _empty_gradient(gradients, winners)
-    _launch(_backward, winners, gradients.contiguous(), winners.contiguous(), out)
+    _launch(_backward, winners, dense(gradients), dense(winners), out)
     return out
 
 

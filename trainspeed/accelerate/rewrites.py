@@ -77,7 +77,7 @@ class Pool(nn.MaxPool2d):
         is_even = input.dim() == 4 and input.shape[2] % 2 == input.shape[3] % 2 == 0
         if not (is_even and input.is_cuda and input.requires_grad) or input.dtype == torch.float64:
             return super().forward(input)
-        return _laid_out_like(input, torch.ops.trainspeed.pool(input.permute(0, 2, 3, 1))[0].permute(0, 3, 1, 2))
+        return _laid_out_like(input, torch.ops.trainspeed.pool(input)[0])
 
 
 class Depthwise(nn.Conv2d):
@@ -102,13 +102,13 @@ class Depthwise(nn.Conv2d):
         fits = input.dim() == 4 and input.shape[1] == self.groups and 0 < input.numel() < 2**30
         if not (fits and conditions.is_autocast_on_ampere(input)) or input.dtype == torch.float64:
             return super().forward(input)
-        images, stride = input.to(torch.get_autocast_dtype(input.device.type)).permute(0, 2, 3, 1), self.stride[0]
+        images, stride = input.to(torch.get_autocast_dtype(input.device.type)), self.stride[0]
         height, width = ((length - 1) // stride + 1 for length in input.shape[2:])
         weights = self.weight[:, 0].permute(1, 2, 0).float().contiguous()
-        output = torch.ops.trainspeed.depthwise(images.contiguous(), weights, stride, 1, height, width)
+        output = torch.ops.trainspeed.depthwise(images, weights, stride, 1, height, width)
         if self.bias is not None:
-            output = output + self.bias.to(output.dtype)
-        return _laid_out_like(input, output.permute(0, 3, 1, 2))
+            output = output + self.bias.to(output.dtype)[:, None, None]
+        return _laid_out_like(input, output)
 
 
 class SelfAttention(nn.MultiheadAttention):
@@ -169,12 +169,19 @@ def _faster_class(layer: nn.Module) -> type[nn.Module] | None:
     return next((kind for kind in CLASSES if kind.suits(layer)), None)
 
 
-def _may_fuse_with_loss(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear) and layer.out_features >= Vocabulary.FEWEST_WORDS and conditions.is_recent()
+def _may_suit_a_pass(layer: nn.Module) -> bool:
+    """Whether `passes` are likely to find work around it."""
+    if isinstance(layer, nn.Conv2d) and not nn.parameter.is_lazy(layer.weight):
+        is_likely = layer.bias is None and conditions.widens(layer.weight)
+    elif isinstance(layer, nn.Linear):
+        is_likely = layer.out_features >= Vocabulary.FEWEST_WORDS
+    else:
+        is_likely = isinstance(layer, nn.LayerNorm)
+    return is_likely and conditions.is_recent()
 
 
 def candidates(model: nn.Module) -> list[nn.Module]:
-    tests = (_faster_class, windows.replacement, class_token.replacement, causal.suits, _may_fuse_with_loss)
+    tests = (_faster_class, windows.replacement, class_token.replacement, causal.suits, _may_suit_a_pass)
     return [layer for layer in model.modules() if any(test(layer) for test in tests)]
 
 
@@ -198,12 +205,10 @@ def rewrite(model: nn.Module) -> nn.Module:
 
 def compiler_options(model: nn.Module) -> dict[str, Any]:
     """Options for `torch.compile` that suit a rewritten model."""
-    options: dict[str, Any] = {}
-    if any(type(layer).__name__ in ("Bottleneck", "BasicBlock") for layer in model.modules()):
-        # Inductor would otherwise sum a residual block's gradients afresh in each kernel that reads them.
-        options["realize_reads_threshold"] = 2
-    if any(map(_may_fuse_with_loss, model.modules())):
-        from trainspeed.accelerate.loss import FuseLoss
+    if conditions.is_recent():
+        from trainspeed.accelerate import passes
 
-        options["pre_grad_custom_pass"] = FuseLoss()
-    return options
+        return passes.options(model)
+    # Inductor would otherwise sum a residual block's gradients afresh in each kernel that reads them.
+    is_residual = any(type(layer).__name__ in ("Bottleneck", "BasicBlock") for layer in model.modules())
+    return {"realize_reads_threshold": 2} if is_residual else {}

@@ -1,0 +1,88 @@
+"""The passes that choose what the compiler stores change the graphs, and no result."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torchvision.models.efficientnet import MBConv, MBConvConfig
+from torchvision.models.resnet import BasicBlock
+
+import trainspeed
+from trainspeed.accelerate import conditions
+from trainspeed.zoo import gpt2
+
+pytestmark = pytest.mark.skipif(not conditions.is_recent(), reason="needs Triton and torch 2.11")
+
+
+class Checkpointed(gpt2.Block):
+    def forward(self, hidden):
+        return checkpoint(super().forward, hidden, use_reentrant=False)
+
+
+def convolutions():
+    blocks = [BasicBlock(8, 8), MBConv(MBConvConfig(4, 3, 1, 8, 8, 1), 0.0, nn.BatchNorm2d)]
+    return nn.Sequential(*blocks, nn.Conv2d(8, 8, 1), nn.ReLU(True)), torch.randn(4, 8, 8, 8).permute(0, 3, 1, 2)
+
+
+CASES = {
+    "transformer": lambda: (gpt2.Block(32, 2), torch.randn(4, 32, 32)),
+    "checkpointed": lambda: (Checkpointed(32, 2), torch.randn(4, 32, 32)),
+    "convolutions": convolutions,
+}
+
+
+def without_kernels(options, graphs):
+    """Inductor up to its last pass. Making kernels for a CPU would take most of a minute."""
+    from functorch.compile import make_boxed_func
+    from torch._inductor.compile_fx import compile_fx, view_to_reshape
+
+    def inner_compile(module, inputs, **_):
+        view_to_reshape(module)
+        options["post_grad_custom_post_pass"](module.graph)
+        module.recompile()
+        graphs.append(module)
+        return make_boxed_func(module)
+
+    options = options | {"fx_graph_cache": False, "pattern_matcher": False}
+    return lambda module, inputs: compile_fx(module, inputs, inner_compile, options)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("case", CASES)
+def test_gradients_are_as_exact_as_the_eager_ones(monkeypatch, case, device):
+    from trainspeed.accelerate import storing
+
+    monkeypatch.setattr(storing, "FEWEST_VALUES", 1000)
+    monkeypatch.setattr(conditions, "is_on_ampere", lambda _: True)
+    monkeypatch.setattr(conditions, "is_autocast_on_ampere", lambda tensor: tensor.is_cuda)
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    (model, sample), graphs, results = CASES[case](), [], []
+    model, sample = model.to(device), sample.to(device)
+    ours = trainspeed.accelerate(copy.deepcopy(model))
+    options = trainspeed.accelerate.compiler_options(ours)
+    how = {"options": options} if device == "cuda" else {"backend": without_kernels(options, graphs)}
+    for each in (copy.deepcopy(model).double(), model, torch.compile(ours, fullgraph=True, **how)):
+        x = sample.to(next(each.parameters()).dtype).detach().requires_grad_()
+        with torch.autocast(device, torch.bfloat16):
+            output = each(x)
+        output.backward(torch.arange(output.numel(), device=device).sin().view(output.shape).to(output.dtype))
+        gradients = [[p.grad.flatten() for p in each.parameters() if (p.dim() == 1) == small] for small in (0, 1)]
+        results.append([output.detach(), x.grad, *map(torch.cat, gradients)])
+    for exact, eager, compiled in zip(*results, strict=True):
+        assert (compiled - exact).norm() < 2 * (eager - exact).norm()
+    if device == "cuda":
+        return
+
+    forward, backward = graphs
+    assert any(node.meta.get("inductor_realize_to_strides") for node in backward.graph.nodes)
+    if case == "convolutions":
+        assert forward.code.count("aten.convolution.default") == 4, "two 3 x 3, the depthwise and the last"
+        assert forward.code.count("aten.relu.default") == 2, "those that follow no BatchNorm"
+    else:
+        assert "(2, 64, 128)" in backward.code, "the GELU's gradient is made in two bands"
+    if case == "transformer":
+        saved = forward.graph.output_node().args[0][1:]
+        assert sum(node.target is torch.ops.aten.add.Tensor for node in saved) == 1, "the stream, once"

@@ -1,0 +1,37 @@
+"""1 x 1 convolutions as matrix products.
+
+A MobileNet or an EfficientNet has dozens of shapes of them, and cuDNN tries its algorithms for each at every start.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph
+from torch.nn import functional
+
+from trainspeed.accelerate import nodes
+from trainspeed.accelerate.nodes import only_user, value
+
+
+def is_pointwise(node: Any) -> bool:
+    """As nn.Conv2d calls it, on images with channels last."""
+    if node.target is not torch.conv2d or node.args[3:] != ((1, 1), (0, 0), (1, 1), 1):
+        return False
+    is_last = value(node).is_contiguous(memory_format=torch.channels_last)
+    return is_last and value(node.args[1]).shape[2:] == (1, 1) and nodes.trains_in_bf16(node)
+
+
+def as_products(graph: Graph) -> None:
+    for node in filter(is_pointwise, nodes.calls(graph, torch.conv2d)):
+        # The result becomes a view, and the compiler would copy a large one that is then changed in place.
+        user = only_user(node)
+        if not (value(node).shape[2:] == (1, 1) or (user and user.target is functional.batch_norm)):
+            continue
+        images, weight, bias = node.args[:3]
+        with graph.inserting_before(node):
+            pixels = graph.call_function(torch.permute, (images, (0, 2, 3, 1)))
+            matrix = graph.call_function(torch.flatten, (weight, 1))
+            product = graph.call_function(functional.linear, (pixels, matrix, bias))
+        node.target, node.args = torch.permute, (product, (0, 3, 1, 2))
