@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,46 @@ def rows(*arguments: object, statuses: tuple[int, ...] = (0,), **options: Any) -
     if done.returncode not in statuses:
         sys.exit(f"{' '.join(words)} ended with status {done.returncode}:\n{done.stderr[-3000:]}")
     return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def fast_row(launcher: Any, db: str | None, **settings: Any) -> dict[str, Any]:
+    """One run with --fast, in a fresh worker. A shared launcher spares each run the import of torch."""
+    from trainspeed import Config
+    from trainspeed.jobs.model_case import measure
+    from trainspeed.results.store import Store
+
+    run = measure(Config(fast=True, max_time=3.0, **settings), launcher)
+    if run.status != "ok":
+        sys.exit(f"{run.model} ended with status {run.status}: {run.error}")
+    if db:
+        Store(db).save(run)
+    return run.row()
+
+
+class Peer:
+    """Another tool, in a process of its own that rests between its turns. That process calls `serve`."""
+
+    def __init__(self, *arguments: str) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def speed(self, request: str = "") -> float:
+        print(request, file=self.process.stdin, flush=True)
+        assert self.process.stdout
+        if not (answer := self.process.stdout.readline()):
+            sys.exit(f"The peer failed: {self.process.args}")
+        return float(answer)
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+def serve(speed: Callable[[str], float]) -> None:
+    for request in sys.stdin:
+        with contextlib.redirect_stdout(sys.stderr):
+            answer = speed(request.strip())
+        print(answer, flush=True)
 
 
 def verdict(what: str, figure: str, bar: str, met: bool) -> bool:

@@ -3,35 +3,35 @@
     python benchmarks/language.py [--rounds 3] [--db DB] gpt2 llama
     python benchmarks/language.py fp8-loss
 
-Each round runs every side once, in a fresh process. The first also fills the compiler's caches.
+Each round runs every side once, alone on the card. The first also fills the compiler's caches.
 """
 
 from __future__ import annotations
 
 import argparse
-import sys
 import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
 from statistics import median
 
-from common import rows, timed, verdict
+from common import Peer, fast_row, serve, verdict
 
-NO_DROPOUT = [word for name in ("resid", "embd", "attn") for word in ("--set", f"{name}_pdrop=0.0")]
-# The batch, the length, and for each of our sides its arguments and its bar.
+from trainspeed.jobs.launch.workers import Launcher
+
+HF_GPT2 = {"model": "hf:openai-community/gpt2", "set": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}}
+# The batch, the length, and for each of our sides its settings and its bar.
 CASES = {
-    "gpt2": (
-        32,
-        1024,
-        {"GPT2": (["-m", "GPT2"], 1.45), "hf: GPT-2": (["-m", "hf:openai-community/gpt2", *NO_DROPOUT], 1.35)},
-    ),
+    "gpt2": (32, 1024, {"GPT2": ({"model": "GPT2"}, 1.45), "hf: GPT-2": (HF_GPT2, 1.35)}),
     "llama": (
         8,
         2048,
-        {"Llama_1B": (["-m", "Llama_1B"], 1.2), "in fp8": (["-m", "Llama_1B", "--precision", "fp8"], 1.45)},
+        {"Llama_1B": ({"model": "Llama_1B"}, 1.2), "in fp8": ({"model": "Llama_1B", "precision": "fp8"}, 1.45)},
     ),
 }
 
 
-def transformers_speed(name: str) -> float:
+def serve_transformers(name: str) -> None:
     import torch
     import transformers
 
@@ -46,29 +46,44 @@ def transformers_speed(name: str) -> float:
         tokens = torch.randint(config.vocab_size, (batch_size, length))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     loss = torch.compile(lambda: model(input_ids=tokens, labels=tokens).loss)
-    for steps in (5, 15):
+
+    def seconds(steps: int) -> float:
         torch.cuda.synchronize()
         started = time.perf_counter()
         for _ in range(steps):
-            optimizer.zero_grad()
             with torch.autocast("cuda", torch.bfloat16):
                 value = loss()
             value.backward()
             optimizer.step()
+            optimizer.zero_grad()
         torch.cuda.synchronize()
-    return batch_size * length * steps / (time.perf_counter() - started)
+        return time.perf_counter() - started
+
+    def speed(_: str) -> float:
+        steps = round(3 / min(seconds(1) for _ in range(4)))
+        tokens_per_s = batch_size * length * steps / seconds(steps)
+        torch.cuda.empty_cache()  # to make room for our side
+        return tokens_per_s
+
+    serve(speed)
 
 
-def compare(name: str, rounds: int, db: list[str]) -> None:
+def rounds(launcher: Launcher, name: str, db: str | None) -> Iterator[dict[str, float]]:
+    """Each side's tokens/s."""
     batch_size, length, sides = CASES[name]
-    speeds: dict[str, list[float]] = {side: [] for side in ("transformers", *sides)}
-    for _ in range(rounds):
-        speeds["transformers"].append(float(timed([sys.executable, __file__, "--peer", name], check=True)[1].stdout))
-        for side, (arguments, _) in sides.items():
-            speeds[side].append(rows(*arguments, "-b", batch_size, "-s", length, "--fast", *db)[0]["tokens_per_s"])
-    theirs = median(speeds["transformers"])
-    for side, (_, bar) in sides.items():
-        ours = median(speeds[side])
+    with closing(Peer(__file__, "--serve", name)) as transformers:
+        while True:
+            speeds = {}
+            for side, (settings, _) in sides.items():
+                row = fast_row(launcher, db, batch_size=batch_size, input_size=length, **settings)
+                speeds[side] = row["tokens_per_s"]
+            yield speeds | {"transformers": transformers.speed()}
+
+
+def report(name: str, results: list[dict[str, float]]) -> None:
+    theirs = median(speeds["transformers"] for speeds in results)
+    for side, (_, bar) in CASES[name][2].items():
+        ours = median(speeds[side] for speeds in results)
         verdict(
             side, f"{ours:,.0f} tokens/s against {theirs:,.0f}, {ours / theirs:.2f} x", f"{bar} x", ours >= bar * theirs
         )
@@ -107,12 +122,13 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="+", choices=[*CASES, "fp8-loss"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--db", help="keep our runs in this database")
-    parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     for case in args.cases:
-        if args.peer:
-            print(transformers_speed(case))
+        if args.serve:
+            serve_transformers(case)
         elif case == "fp8-loss":
             fp8_loss()
         else:
-            compare(case, args.rounds, ["--db", args.db] if args.db else [])
+            with Launcher() as launcher:
+                report(case, list(islice(rounds(launcher, case, args.db), args.rounds)))

@@ -2,19 +2,25 @@
 
     python benchmarks/peer.py --timm PATH/TO/benchmark.py [--rounds 3] [--db DB] [MODEL:BATCH ...]
 
-Every command first runs once, several at a time, to fill the compiler's caches. Then the sides take turns, each alone
-and in a fresh process. timm runs in each compile mode in the first round, and in the faster one after that.
+Every side first runs once, several at a time, to fill the compiler's caches. Then the sides take turns, each alone on
+the card. timm runs in each compile mode in the first round, and in the faster one after that.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
-import sys
+import functools
+import runpy
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
 from statistics import geometric_mean, median
+from typing import Any
 
-from common import rows, timed, verdict
+from common import Peer, fast_row, serve, verdict
+
+from trainspeed.jobs.launch.workers import Launcher
 
 TIMM_NAMES = {
     "ResNet50": "resnet50",
@@ -24,36 +30,58 @@ TIMM_NAMES = {
     "EfficientNet_B0": "efficientnet_b0",
     "MobileNetV3_l": "mobilenetv3_large_100",
 }
-MODES = ("reduce-overhead", "default")
+MODES = ("default", "reduce-overhead")
 FAMILIES = ("ConvNeXt_t:128", "Swin_t:128", "EfficientNet_B0:128", "MobileNetV3_l:128")
 BARS = {"ResNet50:256": 1.25, "VIT_b_16:128": 1.15, **dict.fromkeys(FAMILIES, 1.2)}
 # More at once would not fit 80 GB.
 AT_ONCE = 6
+# Our run, timm's images/s, and its compile mode.
+Round = tuple[dict[str, Any], float, str]
 
 
-def timm_speed(script: str, case: str, mode: str, steps: int = 80) -> float:
+def serve_timm(script: str, case: str) -> None:
+    timm, (model, batch_size) = runpy.run_path(script), case.split(":")
+    flags = "--img-size 224 --num-classes 10 --channels-last --torchcompile --num-bench-iter 80"
+    options = vars(timm["parser"].parse_args([*flags.split(), "-b", batch_size]))
+    del options["model"], options["amp"]
+
+    @functools.lru_cache(maxsize=1)
+    def runner(mode: str) -> Any:
+        settings = options | {"precision": "amp_bfloat16", "torchcompile_mode": mode}
+        return timm["TrainBenchmarkRunner"](TIMM_NAMES[model], **settings)
+
+    serve(lambda mode: runner(mode).run()["samples_per_sec"])
+
+
+def start_timm(script: str, case: str) -> closing[Peer]:
+    return closing(Peer(__file__, "--timm", script, "--serve", case))
+
+
+def our_row(launcher: Launcher, case: str, db: str | None, **settings: Any) -> dict[str, Any]:
     model, batch_size = case.split(":")
-    command = [sys.executable, script, "--model", TIMM_NAMES[model], "-b", batch_size, "--img-size", "224"]
-    command += ["--num-classes", "10", "--bench", "train", "--amp", "--amp-dtype", "bfloat16", "--channels-last"]
-    command += ["--no-retry", "--num-bench-iter", str(steps), "--torchcompile", "--torchcompile-mode", mode]
-    _, done = timed(command)
-    if "train_samples_per_sec" not in done.stdout:
-        sys.exit(f"timm's benchmark failed:\n{done.stdout[-1000:]}{done.stderr[-2000:]}")
-    return json.loads(done.stdout.rpartition("--result")[2])["train_samples_per_sec"]
+    return fast_row(launcher, db, model=model, batch_size=int(batch_size), **settings)
 
 
-def our_row(case: str, *more: object) -> dict:
-    model, batch_size = case.split(":")
-    return rows("-m", model, "-b", batch_size, "--fast", *more)[0]
+def fill_caches(script: str, case: str) -> None:
+    with Launcher() as launcher:
+        our_row(launcher, case, None, steps=1)
+    with start_timm(script, case) as timm:
+        for mode in MODES:
+            timm.speed(mode)
 
 
-def compare(case: str, script: str, rounds: int, db: list[str]) -> float:
-    ours = [our_row(case, *db)]
-    first, mode = max((timm_speed(script, case, mode), mode) for mode in MODES)
-    theirs = [first]
-    for _ in range(rounds - 1):
-        ours.append(our_row(case, *db))
-        theirs.append(timm_speed(script, case, mode))
+def rounds(launcher: Launcher, script: str, case: str, db: str | None) -> Iterator[Round]:
+    modes: tuple[str, ...] = MODES
+    with start_timm(script, case) as timm:
+        while True:
+            ours = our_row(launcher, case, db)
+            theirs, better = max((timm.speed(mode), mode) for mode in modes)
+            modes = (better,)
+            yield ours, theirs, better
+
+
+def report(case: str, results: list[Round]) -> float:
+    ours, theirs, (mode, *_) = zip(*results, strict=True)
     speed, first_step = (median(row[column] for row in ours) for column in ("throughput", "first_step_s"))
     ratio, bar, flags = speed / median(theirs), BARS.get(case, 1.0), {flag for row in ours for flag in row["flags"]}
     figure = f"{speed:,.0f} images/s {sorted(flags)} against timm's {median(theirs):,.0f} ({mode}), {ratio:.3f} x"
@@ -68,14 +96,19 @@ def main() -> None:
     parser.add_argument("--timm", required=True, metavar="FILE", help="timm's benchmark.py")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--db", help="keep our runs in this database")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.serve:
+        serve_timm(args.timm, *args.cases)
+        return
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        jobs = [pool.submit(timm_speed, args.timm, case, mode, 5) for mode in MODES for case in args.cases]
-        jobs += [pool.submit(our_row, case, "--steps", 1) for case in args.cases]
-        for job in jobs:
-            job.result()
-    ratios = {case: compare(case, args.timm, args.rounds, ["--db", args.db] if args.db else []) for case in args.cases}
+        list(pool.map(functools.partial(fill_caches, args.timm), args.cases))
+    with Launcher() as launcher:
+        ratios = {
+            case: report(case, list(islice(rounds(launcher, args.timm, case, args.db), args.rounds)))
+            for case in args.cases
+        }
     if ratios.keys() >= set(FAMILIES):
         mean = geometric_mean(ratios[case] for case in FAMILIES)
         verdict("the four families' geometric mean", f"{mean:.3f} x", "1.35 x", mean >= 1.35)
