@@ -9,11 +9,13 @@ Each round runs every side once, alone on the card. The first also fills the com
 from __future__ import annotations
 
 import argparse
+import functools
 import time
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from statistics import median
+from typing import Any
 
 from common import Peer, fast_row, serve, verdict
 
@@ -41,13 +43,18 @@ def serve_transformers(name: str) -> None:
         shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
         config = transformers.LlamaConfig(vocab_size=128_256, tie_word_embeddings=True, **shape)
     config.use_cache = False
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config).train()
-        tokens = torch.randint(config.vocab_size, (batch_size, length))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    loss = torch.compile(lambda: model(input_ids=tokens, labels=tokens).loss)
+
+    @functools.cache
+    def trainer() -> tuple[Any, Any]:
+        """Built at the first turn, as the card is the other side's until then."""
+        with torch.device("cuda"):
+            model = transformers.AutoModelForCausalLM.from_config(config).train()
+            tokens = torch.randint(config.vocab_size, (batch_size, length))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+        return optimizer, torch.compile(lambda: model(input_ids=tokens, labels=tokens).loss)
 
     def seconds(steps: int) -> float:
+        optimizer, loss = trainer()
         torch.cuda.synchronize()
         started = time.perf_counter()
         for _ in range(steps):

@@ -1,4 +1,4 @@
-"""The passes that choose what the compiler stores change the graphs, and no result."""
+"""The passes that choose what the compiler stores change the graphs, and make no result less exact."""
 
 import copy
 
@@ -11,7 +11,7 @@ from torchvision.models.resnet import BasicBlock
 
 import trainspeed
 from trainspeed.accelerate import conditions
-from trainspeed.zoo import gpt2
+from trainspeed.zoo import gpt2, llama
 
 pytestmark = pytest.mark.skipif(not conditions.is_recent(), reason="needs Triton and torch 2.11")
 
@@ -26,11 +26,31 @@ def convolutions():
     return nn.Sequential(*blocks, nn.Conv2d(8, 8, 1), nn.ReLU(True)), torch.randn(4, 8, 8, 8).permute(0, 3, 1, 2)
 
 
+class TiedLlama(llama.Llama):
+    """The sample is added to its words' vectors, so that the input has a gradient too."""
+
+    def __init__(self):
+        super().__init__(llama.Shape(1, 64, 128, 4, 2, True, 1))
+        self.words, self.head = nn.Embedding(48, 64), nn.Linear(64, 48, bias=False)
+        self.head.weight = self.words.weight
+
+    def forward(self, sample):
+        tokens = torch.arange(4 * 32, device=sample.device).view(4, 32) ** 2 % 48
+        angles = llama.rotation_angles(self.shape, 32, sample.device)
+        return self.head(self.norm(self.blocks[0](self.words(tokens) + sample, angles.cos(), angles.sin())))
+
+
 CASES = {
+    "llama": lambda: (TiedLlama(), torch.randn(4, 32, 64)),
     "transformer": lambda: (gpt2.Block(32, 2), torch.randn(4, 32, 32)),
     "checkpointed": lambda: (Checkpointed(32, 2), torch.randn(4, 32, 32)),
     "convolutions": convolutions,
 }
+
+
+def product_in_fp32(first, second, dtype):
+    """What aten.mm.dtype does, which runs only on a GPU."""
+    return first.to(dtype) @ second.to(dtype)
 
 
 def without_kernels(options, graphs):
@@ -41,6 +61,8 @@ def without_kernels(options, graphs):
     def inner_compile(module, inputs, **_):
         view_to_reshape(module)
         options["post_grad_custom_post_pass"](module.graph)
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.dtype):
+            node.target = product_in_fp32
         module.recompile()
         graphs.append(module)
         return make_boxed_func(module)
@@ -52,9 +74,9 @@ def without_kernels(options, graphs):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_are_as_exact_as_the_eager_ones(monkeypatch, case, device):
-    from trainspeed.accelerate import storing
+    from trainspeed.accelerate import nodes
 
-    monkeypatch.setattr(storing, "FEWEST_VALUES", 1000)
+    monkeypatch.setattr(nodes, "FEWEST_VALUES", 1000)
     monkeypatch.setattr(conditions, "is_on_ampere", lambda _: True)
     monkeypatch.setattr(conditions, "is_autocast_on_ampere", lambda tensor: tensor.is_cuda)
     torch.manual_seed(0)
@@ -81,6 +103,14 @@ def test_gradients_are_as_exact_as_the_eager_ones(monkeypatch, case, device):
     if case == "convolutions":
         assert forward.code.count("aten.convolution.default") == 4, "two 3 x 3, the depthwise and the last"
         assert forward.code.count("aten.relu.default") == 2, "those that follow no BatchNorm"
+    elif case == "llama":
+        assert backward.code.count("_product_in_fp32(") == 8, (
+            "the gradients of the block's seven weights and the head's"
+        )
+        (scatter,) = (node for node in backward.graph.nodes if "index_put" in str(node.target))
+        assert scatter.args[0].target is not torch.ops.aten.full.default, "it adds to the head's gradient"
+        tables = [node for node in forward.graph.nodes if node.name in ("cos", "sin")]
+        assert [node.meta["inductor_realize_to_strides"] for node in tables] == [True, True]
     else:
         assert "(2, 64, 128)" in backward.code, "the GELU's gradient is made in two bands"
     if case == "transformer":

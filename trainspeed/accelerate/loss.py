@@ -57,12 +57,8 @@ def _fuse(graph: Graph, node: Node) -> None:
         )
     fused.meta.update(node.meta)
     node.replace_all_uses_with(fused)
-    unused: Any = given["input"]
     graph.erase_node(node)
-    while unused is not hidden:
-        source = unused.args[0]
-        graph.erase_node(unused)
-        unused = source
+    nodes.erase_up_to(graph, given["input"], hidden)
 
 
 def fuse_losses(graph: Graph) -> None:

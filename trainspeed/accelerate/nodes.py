@@ -1,4 +1,4 @@
-"""Reading the nodes of the compiler's graphs."""
+"""Reading and making the nodes of the compiler's graphs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ import torch
 from torch.fx import Graph, Node
 
 from trainspeed.accelerate import conditions
+
+CAST = torch.ops.prims.convert_element_type.default
+# The smallest tensor that does not simply stay in the cache.
+FEWEST_VALUES = 2**22
 
 
 def value(node: Any) -> Any:
@@ -28,6 +32,37 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False)
+
+
+def users(node: Node) -> list[Node]:
+    """Of it, and of its views."""
+    return [each for user in node.users for each in (users(user) if is_view(user) else [user])]
+
+
+def is_large(node: Node) -> bool:
+    result = value(node)
+    is_known = isinstance(result, torch.Tensor) and isinstance(result.numel(), int)
+    return is_known and result.numel() >= FEWEST_VALUES and conditions.is_on_ampere(result)
+
+
+def call(graph: Graph, target: Any, *operands: Any, **options: Any) -> Node:
+    """A new node that knows its shape and type."""
+    node = graph.call_function(target, operands, options)
+    with value(operands[0]).fake_mode:
+        node.meta["val"] = target(*(value(each) if isinstance(each, Node) else each for each in operands), **options)
+    return node
+
+
+def erase_up_to(graph: Graph, node: Any, kept: Any) -> None:
+    """Erases a chain of unused nodes, each of which has the next as its first argument."""
+    while node is not kept:
+        source = node.args[0]
+        graph.erase_node(node)
+        node = source
 
 
 def trains_in_bf16(node: Node) -> bool:

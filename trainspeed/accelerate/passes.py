@@ -13,7 +13,7 @@ from torch import nn
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph
 
-from trainspeed.accelerate import loss, loss_kernels, nodes, pointwise, storing, widening, widening_kernels
+from trainspeed.accelerate import gradients, loss, loss_kernels, nodes, pointwise, storing, widening, widening_kernels
 
 
 class Pass(CustomGraphPass):
@@ -26,7 +26,8 @@ class Pass(CustomGraphPass):
 
     def uuid(self) -> bytes:
         """The compiler's cache is kept for as long as this stays the same."""
-        files = tuple(map(getfile, (loss, loss_kernels, nodes, pointwise, storing, widening, widening_kernels)))
+        modules = (gradients, loss, loss_kernels, nodes, pointwise, storing, widening, widening_kernels)
+        files = tuple(map(getfile, modules))
         return get_hash_for_files(files, " ".join(step.__name__ for step in self.steps))
 
 
@@ -38,5 +39,11 @@ def options(model: nn.Module) -> dict[str, Any]:
     return (storing.HANDS_OFF if has_batch_norm else {}) | {
         "pre_grad_custom_pass": Pass(*forward),
         "joint_custom_post_pass": Pass(storing.keep_norms_inputs),
-        "post_grad_custom_post_pass": Pass(storing.sum_where_made, storing.choose_what_to_store),
+        "post_grad_custom_post_pass": Pass(
+            gradients.add_embeddings_in_place,
+            gradients.skip_casts,
+            storing.sum_where_made,
+            storing.choose_what_to_store,
+            storing.store_rotations,
+        ),
     }

@@ -17,13 +17,19 @@ from torch.nn import functional
 from torch.utils.checkpoint import CheckpointPolicy
 
 from trainspeed.accelerate import conditions
-from trainspeed.accelerate.nodes import calls, only_user, value
+from trainspeed.accelerate.nodes import CAST, call, calls, is_large, is_view, only_user, users, value
 
 aten = torch.ops.aten
-CAST, RESHAPE = torch.ops.prims.convert_element_type.default, aten.reshape.default
-PRODUCTS = (aten.mm.default, aten.addmm.default, aten.convolution.default, aten.convolution_backward.default)
-# The rows that one thread adds up, and the smallest tensor that does not simply stay in the cache.
-BAND, FEWEST_VALUES = 64, 2**22
+RESHAPE = aten.reshape.default
+PRODUCTS = (
+    aten.mm.default,
+    aten.mm.dtype,
+    aten.addmm.default,
+    aten.convolution.default,
+    aten.convolution_backward.default,
+)
+# The rows that one thread adds up.
+BAND = 64
 # Around a BatchNorm, Inductor's own rules store too much, and these options all but turn them off.
 HANDS_OFF = {"realize_reads_threshold": 16, "realize_acc_reads_threshold": 24, "realize_opcount_threshold": 90}
 # Then a result that is used twice is computed twice, if it comes from no more large tensors than this.
@@ -34,23 +40,8 @@ def in_bands(rows: Tensor) -> Tensor:
     return rows.unflatten(0, (-1, math.gcd(rows.shape[0], BAND)))
 
 
-def _is_large(node: Node) -> bool:
-    result = value(node)
-    is_known = isinstance(result, Tensor) and isinstance(result.numel(), int)
-    return is_known and result.numel() >= FEWEST_VALUES and conditions.is_on_ampere(result)
-
-
-def _is_view(node: Node) -> bool:
-    return getattr(node.target, "is_view", False)
-
-
 def _is_pointwise(node: Node) -> bool:
     return node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
-def _users(node: Node) -> list[Node]:
-    """Of it, and of its views."""
-    return [each for user in node.users for each in (_users(user) if _is_view(user) else [user])]
 
 
 def _reads_from_memory(node: Node) -> bool:
@@ -60,29 +51,29 @@ def _reads_from_memory(node: Node) -> bool:
 def choose_what_to_store(graph: Graph) -> None:
     sources: dict[Node, set[Node]] = {}
     decides_all = config.realize_reads_threshold == HANDS_OFF["realize_reads_threshold"]
-    for node in filter(_is_large, graph.nodes):
+    for node in filter(is_large, graph.nodes):
         sources[node] = {node}
-        if _is_view(node) or _is_pointwise(node):
-            read, users = set().union(*(sources.get(each, ()) for each in node.all_input_nodes)), _users(node)
-            is_needed = any(map(_reads_from_memory, users)) or (
-                decides_all and len(users) > 1 and len(read) > MOST_SOURCES
+        if is_view(node) or _is_pointwise(node):
+            read, readers = set().union(*(sources.get(each, ()) for each in node.all_input_nodes)), users(node)
+            is_needed = any(map(_reads_from_memory, readers)) or (
+                decides_all and len(readers) > 1 and len(read) > MOST_SOURCES
             )
-            if is_needed and not _is_view(node):
+            if is_needed and not is_view(node):
                 node.meta["inductor_realize_to_strides"] = True
             else:
                 sources[node] = read
 
 
-def _call(graph: Graph, target: Any, *operands: Any, **options: Any) -> Node:
-    node = graph.call_function(target, operands, options)
-    with value(operands[0]).fake_mode:
-        node.meta["val"] = target(*(value(each) if isinstance(each, Node) else each for each in operands), **options)
-    return node
+def store_rotations(graph: Graph) -> None:
+    """A rotary embedding's small tables would otherwise be computed afresh for each value that they turn."""
+    for node in (*calls(graph, aten.cos.default), *calls(graph, aten.sin.default)):
+        if not is_large(node) and conditions.is_on_ampere(value(node)):
+            node.meta["inductor_realize_to_strides"] = True
 
 
 def _sum_where_made(graph: Graph, total: Node) -> None:
     rows: Any = total.args[0]
-    if not (total.args[1] == [0] and rows.target is RESHAPE and _is_large(rows) and value(rows).dim() == 2):
+    if not (total.args[1] == [0] and rows.target is RESHAPE and is_large(rows) and value(rows).dim() == 2):
         return
     source = rows.args[0]
     while source.target is RESHAPE and only_user(source):
@@ -95,10 +86,10 @@ def _sum_where_made(graph: Graph, total: Node) -> None:
     with value(rows).fake_mode:
         shape = in_bands(value(rows)).shape
     with graph.inserting_before(rows):
-        bands = _call(graph, aten.mul.Tensor, _call(graph, RESHAPE, source, shape), 1)
+        bands = call(graph, aten.mul.Tensor, call(graph, RESHAPE, source, shape), 1)
     rows.update_arg(0, bands)
     with graph.inserting_before(total):
-        total.update_arg(0, _call(graph, aten.sum.dim_IntList, bands, [1], dtype=torch.float32))
+        total.update_arg(0, call(graph, aten.sum.dim_IntList, bands, [1], dtype=torch.float32))
     total.kwargs = {"dtype": value(total).dtype}
 
 
@@ -120,7 +111,7 @@ def keep_norms_inputs(graph: Graph) -> None:
     for statistics in calls(graph, aten.var_mean.correction):
         stream: Any = statistics.args[0]
         is_checkpointed = "recompute" in stream.meta or "recompute" in statistics.meta
-        if stream.target is not aten.add.Tensor or is_checkpointed or not _is_large(stream):
+        if stream.target is not aten.add.Tensor or is_checkpointed or not is_large(stream):
             continue
         stream.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         for centred in (user for user in stream.users if user.target is aten.sub.Tensor):
