@@ -2,10 +2,11 @@
 
 import copy
 import os
+import re
 
 import pytest
 import torch
-from helpers import python
+from helpers import ROOT, python
 from torch import nn
 from torchvision.models import VisionTransformer
 
@@ -310,3 +311,22 @@ def test_a_vits_last_block_works_on_the_class_token_alone(library, options):
 )
 def test_other_vits_keep_their_last_block(library, options):
     assert "forward" not in vars(rewrite(small_vit(library, **options)))
+
+
+@recent
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("depthwise", "convolution"),
+        ("widening", "convolution"),
+        ("pool", "pooling"),
+        ("window", "attention"),
+        ("loss", "reduction"),
+    ],
+)
+def test_a_profile_knows_what_kind_our_kernels_are(family, kind):
+    from trainspeed.worker.torch.profiling import kind_of
+
+    source = (ROOT / "trainspeed" / "accelerate" / f"{family}_kernels.py").read_text()
+    launched = re.findall(r"(?:(?<!def )_launch\(|^ +(?=_\w+\[))(\w+)", source, re.MULTILINE)
+    assert {kind_of(name) for name in launched} == {kind}

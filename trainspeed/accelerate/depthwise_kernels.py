@@ -84,7 +84,7 @@ def _convolve(
 
 
 @triton.jit(do_not_specialize=SHAPE)
-def _weight_sums(
+def _convolve_for_weights(
     images, gradients, out, count, height, width, out_height, out_width, eights,
     SIZE: tl.constexpr, STRIDE: tl.constexpr, IMAGES: tl.constexpr, ROWS: tl.constexpr,
     LANES: tl.constexpr, CHANNELS: tl.constexpr,
@@ -161,7 +161,7 @@ def weight_sums(images: Tensor, gradients: Tensor, size: int, stride: int) -> Te
     """The weights' gradient, in parts that are still to be added up."""
     out = _empty_sums(images, gradients, size, stride)
     constants = (size, stride, _images_each(size), _rows(stride))
-    _launch(_weight_sums, WEIGHTS, len(out), [images, gradients, out], gradients.shape, *constants)
+    _launch(_convolve_for_weights, WEIGHTS, len(out), [images, gradients, out], gradients.shape, *constants)
     return out
 
 

@@ -28,7 +28,9 @@ def _place(count, height, width, channels, WINDOWS: tl.constexpr, CHANNELS: tl.c
 
 
 @triton.jit
-def _forward(images, bests, winners, count, height, width, channels, WINDOWS: tl.constexpr, CHANNELS: tl.constexpr):
+def _pool_forward(
+    images, bests, winners, count, height, width, channels, WINDOWS: tl.constexpr, CHANNELS: tl.constexpr
+):
     row, column, mask, output, centre = _place(count, height, width, channels, WINDOWS, CHANNELS)
     best = tl.full((WINDOWS, CHANNELS), float("-inf"), tl.float32)
     winner = tl.where(row > 0, 0, 3) + tl.where(column > 0, 0, 1) + tl.zeros((WINDOWS, CHANNELS), tl.int32)
@@ -48,7 +50,9 @@ def _window(gradients, winners, offset, mask):
 
 
 @triton.jit
-def _backward(gradients, winners, out, count, height, width, channels, WINDOWS: tl.constexpr, CHANNELS: tl.constexpr):
+def _pool_backward(
+    gradients, winners, out, count, height, width, channels, WINDOWS: tl.constexpr, CHANNELS: tl.constexpr
+):
     """The 2 x 2 square at a window's centre lies in that window and those right of it, below it and diagonal."""
     row, column, mask, output, centre = _place(count, height, width, channels, WINDOWS, CHANNELS)
     has_right, has_below = mask & (column + 1 < width), mask & (row + 1 < height)
@@ -87,14 +91,14 @@ def _empty_gradient(gradients: Tensor, winners: Tensor) -> Tensor:
 def pool(images: Tensor) -> tuple[Tensor, Tensor]:
     """The maxima, and the place from 0 to 8 that each had in its window."""
     bests, winners = _empty_outputs(images)
-    _launch(_forward, winners, dense(images), bests, winners)
+    _launch(_pool_forward, winners, dense(images), bests, winners)
     return bests, winners
 
 
 @torch.library.custom_op("trainspeed::pool_backward", mutates_args=())
 def pool_backward(gradients: Tensor, winners: Tensor) -> Tensor:
     out = _empty_gradient(gradients, winners)
-    _launch(_backward, winners, dense(gradients), dense(winners), out)
+    _launch(_pool_backward, winners, dense(gradients), dense(winners), out)
     return out
 
 

@@ -37,7 +37,7 @@ def _attend(packed, at, exists, bias, width, scale):
 
 
 @triton.jit
-def _forward(
+def _attention_forward(
     packed, places, biases, out, images, each, tokens, heads, scale,
     LENGTH: tl.constexpr, PADDED: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -50,7 +50,7 @@ def _forward(
 
 
 @triton.jit
-def _backward(
+def _attention_backward(
     packed, places, biases, gradients, of_packed, of_biases, images, each, tokens, heads, scale,
     LENGTH: tl.constexpr, PADDED: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -100,7 +100,7 @@ def window_attention(packed: Tensor, places: Tensor, biases: Tensor) -> Tensor:
     `biases` is [windows, heads, length, length] in fp32.
     """
     out = _empty_output(packed, places, biases)
-    _launch(_forward, packed, places, biases, out)
+    _launch(_attention_forward, packed, places, biases, out)
     return out
 
 
@@ -114,7 +114,7 @@ def window_attention_backward(
 ) -> tuple[Tensor, Tensor]:
     of_packed = packed.new_empty(packed.shape)
     partial_sums = biases.new_empty((triton.cdiv(len(packed), _images_each(packed, biases)), *biases.shape))
-    _launch(_backward, packed, places, biases, gradients.contiguous(), of_packed, partial_sums)
+    _launch(_attention_backward, packed, places, biases, gradients.contiguous(), of_packed, partial_sums)
     return of_packed, partial_sums.sum(0)
 
 

@@ -29,7 +29,7 @@ KINDS = {
     "matrix product": r"gemm|gemv|nvjet|cutlass|cublas|::(add|b)?mm$",
     "optimizer": r"multi_tensor|foreach|fused_(sgd|adam)|Optimizer",
     "pooling": r"pool",
-    "reduction": r"reduce|softmax|::sum|::mean|nll_loss",
+    "reduction": r"reduce|softmax|::sum|::mean|nll_loss|_losses",
     "elementwise": r"elementwise|::(add|mul|div|clamp_min|threshold_backward|gelu|silu)",
 }
 TOP_PER_KIND = 3
