@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 import pytest
 from helpers import AMPERE, BENCHMARK, make_run, wait_until
@@ -243,6 +244,14 @@ def test_the_verdict_and_the_advice_follow_from_what_was_seen(wait_s, changes, l
     line.add([step(0.1, wait_s)] * 50)
     run = reporter.as_run(reporter.Watched(line, script), {"model": "x.py"}, Config(), None)
     assert (run.limited_by, [piece.name for piece in watch_advice.advise(run, script)]) == (limit, names)
+
+
+@pytest.mark.parametrize(("variables", "precision"), [({}, "tf32"), ({"NVIDIA_TF32_OVERRIDE": "0"}, "fp32")])
+def test_a_variable_that_turns_tf32_off_changes_the_recorded_precision(variables, precision):
+    line, script = Timeline(1), seen(autocast=None, setup=protocol.Setup(tf32_convolution=True, tf32_matmul=True))
+    line.add([step()] * 50)
+    script = replace(script, machine=Machine(AMPERE.device, Host(variables=variables)))
+    assert reporter.as_run(reporter.Watched(line, script), {"model": "x.py"}, Config(), None).precision == precision
 
 
 def test_history_and_ab_follow_a_script_through_its_changes(cli, db):

@@ -20,6 +20,19 @@ from trainspeed.spec.registry import ModelRef, with_imports
 from trainspeed.spec.switches import SWITCHES, Switch
 
 
+def precision_without_autocast(machine: Machine, setup: Setup, planned: Precision = STOCK) -> Precision:
+    """By which products really use TF32."""
+    if not machine.device.has_tf32:
+        return planned
+    if machine.host.variables.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return FP32
+    if setup.tf32_matmul is None:
+        return planned
+    if setup.tf32_matmul:
+        return TF32
+    return STOCK if setup.tf32_convolution else FP32
+
+
 @dataclass
 class Planner:
     """What is known of a model and a machine. A case that fails early gets the plan that the rest allows."""
@@ -164,12 +177,4 @@ class Planner:
         """A model can bring its own autocast. It or a variable can switch TF32, as NVIDIA's containers do."""
         if self.counts and not planned.float8 and (own := self.counts.own_autocast.get(self.machine.device.type or "")):
             return PRECISIONS[own]
-        if planned.autocast or not self.machine.device.has_tf32:
-            return planned
-        if self.machine.host.variables.get("NVIDIA_TF32_OVERRIDE") == "0":
-            return FP32
-        if setup.tf32_matmul is None:
-            return planned
-        if setup.tf32_matmul:
-            return TF32
-        return STOCK if setup.tf32_convolution else FP32
+        return planned if planned.autocast else precision_without_autocast(self.machine, setup, planned)

@@ -14,11 +14,12 @@ from typing import Any
 from trainspeed import protocol, summary
 from trainspeed.jobs import diagnosis, run_record, telemetry
 from trainspeed.jobs.observer import Observer
+from trainspeed.jobs.planning import precision_without_autocast
 from trainspeed.jobs.watch.timeline import KINDS, Block, Timeline
 from trainspeed.protocol import WatchedScript, WatchedStep, WatchedSteps
 from trainspeed.record import WATCHED_METHOD, Run
 from trainspeed.spec.config import Config
-from trainspeed.spec.precisions import BF16, FP16, FP32, STOCK, TF32
+from trainspeed.spec.precisions import BF16, FP16
 
 POLL_S, MOST_READINGS = 0.1, 3000
 # A line after so many seconds, and then at ever longer intervals.
@@ -94,9 +95,7 @@ def _line(watched: Watched) -> str:
 def _precision(script: WatchedScript) -> dict[str, Any]:
     if script.weight_dtype in (BF16.name, FP16.name):
         return {"precision": script.autocast or script.weight_dtype, "autocast_too": bool(script.autocast) or None}
-    if script.autocast or not script.machine.device.has_tf32:
-        return {"precision": script.autocast or STOCK.name}
-    return {"precision": (TF32 if script.setup.tf32_matmul else STOCK if script.setup.tf32_convolution else FP32).name}
+    return {"precision": script.autocast or precision_without_autocast(script.machine, script.setup).name}
 
 
 def _batch(timeline: Timeline, given: int | None) -> tuple[dict[str, Any], float | None]:
