@@ -2,6 +2,7 @@
 
 python benchmarks/gate.py simulated    2,000 trials with the true ratio at the threshold
 python benchmarks/gate.py same         40 real comparisons of a model with itself, on the CPU
+python benchmarks/gate.py apart        12 of a small model with itself, with an interpreter for each side
 python benchmarks/gate.py slower       20 with a planted 20% slowdown
 python benchmarks/gate.py gpu          a planted 2% slowdown against --min-ratio 0.99
 """
@@ -41,6 +42,12 @@ def make_optimizer(parameters):
     zero_grad = optimizer.zero_grad
     optimizer.zero_grad = lambda: (ended.append(time.perf_counter()), zero_grad())
     return optimizer
+"""
+SMALL = """
+from torch import nn
+
+def build(size, num_classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * size * size, 512), nn.ReLU(), nn.Linear(512, num_classes))
 """
 
 
@@ -90,6 +97,16 @@ def same(args: argparse.Namespace, folder: str) -> None:
     verdict("a model against itself", str(dict(counts)), "at most 1 fail in 40", counts["fail"] <= 1)
 
 
+def apart(args: argparse.Namespace, folder: str) -> None:
+    """As with rev= or python=. This model's step depends much on the layout of its process's heap."""
+    Path(folder, "small.py").write_text(SMALL)
+    case = ["ab", "-m", f"{folder}/small.py", "-s", 32, "--device", "cpu", "--max-time", args.max_time]
+    found = [row for _ in range(12) for row in rows(*case, "--candidate", "UNUSED=1", statuses=(0, 1, 3))]
+    wrong = sum(not row["ratio_low"] <= 1 <= row["ratio_high"] for row in found)
+    figure = f"{dict(Counter(row['verdict'] for row in found))}; {wrong} intervals leave out 1"
+    verdict("a model against itself, apart", figure, "at most 2 in 12", wrong <= 2)
+
+
 def slower(args: argparse.Namespace, folder: str) -> None:
     counts = _real(args, folder, 20, 0.2)
     verdict("20% slower", str(dict(counts)), "no pass, 18 of 20 fail", not counts["pass"] and counts["fail"] >= 18)
@@ -113,7 +130,7 @@ def gpu(_: argparse.Namespace, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    checks = {"simulated": simulated, "same": same, "slower": slower, "gpu": gpu}
+    checks = {"simulated": simulated, "same": same, "apart": apart, "slower": slower, "gpu": gpu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=checks)
     parser.add_argument("--max-time", type=float, default=120, help="the budget of each real CPU comparison")

@@ -51,6 +51,7 @@ def db(tmp_path, monkeypatch):
 def launcher():
     """One fork server for all tests, so that torch is imported once."""
     with workers.Launcher() as shared:
+        shared.renew = lambda: None
         yield shared
 
 

@@ -52,13 +52,16 @@ def test_the_absolute_limit(max_ms, verdict):
     assert Gate(max_ms=max_ms).judge([(0.2, 0.1), (0.2, 0.101), (0.2, 0.099), (0.2, 0.1)])[1] == verdict
 
 
-def test_a_slower_candidate_fails_and_both_sides_are_stored_and_linked(ab, cli):
+def test_a_slower_candidate_fails_and_both_sides_are_stored_and_linked(ab, cli, launcher, monkeypatch):
+    renewals = []
+    monkeypatch.setattr(launcher, "renew", lambda: renewals.append(1))
     result = ab("--candidate", "channels-last=on", "--json", forward=SLOW_IF_CHANNELS_LAST)
     row, (baseline, candidate) = result.row, trainspeed.load_runs()
     assert (result.status, row["verdict"], row["error"]) == (1, "fail", None)
     assert row["ratio_low"] < row["ratio"] < row["ratio_high"] < 0.95
     assert row["ratio"] == pytest.approx(baseline.step_time_s / candidate.step_time_s)
     assert baseline.pair_id == candidate.pair_id and baseline.repeats == row["pairs"] >= 3
+    assert len(renewals) == row["pairs"] - 1, "no two pairs are forks of one process"
     assert "channels-last against stock" in cli("plot", "--relative").out
 
 

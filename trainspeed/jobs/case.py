@@ -62,6 +62,8 @@ class Case(ABC, Generic[AnySession]):
         sessions: list[AnySession] = []
         try:
             while len(sessions) < self.config.repeats:
+                if sessions:
+                    self.launcher.renew()
                 with closing(self.start()) as session:
                     # Repeats that came before a fallback measured another recipe.
                     sessions = [earlier for earlier in sessions if earlier.plan == session.plan]

@@ -142,6 +142,9 @@ class _Pairs:
 
     def add(self, pair_s: float) -> None:
         first, second = (0, 1) if len(self.times) % 2 == 0 else (1, 0)
+        if self.times:
+            for launcher in {case.launcher for case in self.cases}:
+                launcher.renew()
         sessions: dict[int, Session] = {}
         with contextlib.ExitStack() as stack:
 

@@ -276,6 +276,17 @@ class Launcher:
             os.close(their_replies)
         return Worker(requests, replies, log, timeout, process)
 
+    def renew(self) -> None:
+        """Makes the next workers independent of the earlier ones, which must have ended.
+
+        Forks of one server share its heap's layout. That is a matter of chance, and can double a small CPU step.
+        """
+        if self.relay:  # Its worker would end with the server.
+            self.fork = False
+        elif self._server:
+            self._stop_server()
+            self._running_server(2 if self.debug else subprocess.DEVNULL)  # now, so that two sides import at once
+
     def close(self) -> None:
         for launcher in (self, *self._siblings.values()):
             launcher._stop_server()
