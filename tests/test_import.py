@@ -210,6 +210,14 @@ def test_the_scaling_table():
     assert (run.clipped, unclipped.clipped) == (True, False)
 
 
+def test_an_exported_score_reads_back_though_it_has_no_step_time(cli):
+    runs = (runfile.read(file) for file in sorted((ROOT / "results" / "published" / "milabench").glob("*.json")))
+    Store().save(scored := next(run for run in runs if run.score and not run.step_time_s))
+    cli("plot", "--table", "csv", "--raw", "--out", "raw.csv")
+    row = cli("import", "raw.csv", "--db", "copy.db", "--json").row
+    assert (row["id"], row["score"]) == (scored.id, scored.score)
+
+
 @pytest.mark.parametrize("kind", ["csv", "json"])
 def test_our_exports_read_back(cli, tmp_path, kind):
     labels = ["=1+1", "'=x", ' a, "b"; c|d ', "N/A", "007", "模型"]

@@ -174,6 +174,17 @@ def test_compare_leads_with_the_users_case_and_gives_each_card_one_bar(cli, ship
     assert "Novel, size 224, batch 64, train, stock (no other device has a like" in cli("plot", "--db", shipped).out
 
 
+def test_a_panel_of_another_framework_alone_names_it(cli):
+    Store().save(make_run(framework="jax", framework_version="0.11.0"))
+    assert "JAX 0.11" in cli("plot").out.splitlines()[1]
+
+
+def test_a_cpu_is_not_promised_a_place_in_the_ranking(cli):
+    Store().save(make_run(device_type="cpu"))
+    out = cli("plot").out
+    assert "No other device has a result" in out and "--ranking" not in out
+
+
 def test_imported_figures_of_one_card_do_not_crowd_out_our_runs(cli, shipped):
     sent = {"model": "BERT_base", "input_size": 128, "tokens_per_sample": 128, "source": "community"}
     Store(shipped).save(make_run(**sent))

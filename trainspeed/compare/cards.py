@@ -174,7 +174,9 @@ def find(text: str) -> Card:
         raise InputError(f"{text!r} fits several cards: {', '.join(c.name for c in matches[:MOST_LISTED])}{more}.")
     by_words = {" ".join(sorted(_words(card.name))): card.name for card in known}
     close = [by_words[each] for each in difflib.get_close_matches(" ".join(sorted(words)), by_words, cutoff=0.7)]
-    hint = f"Did you mean {' or '.join(close)}?" if close else "On that card, `doctor --probe` measures its peaks."
+    hint = (
+        f"Did you mean {' or '.join(close)}?" if close else "If it is a GPU, `doctor --probe` on it measures its peaks."
+    )
     raise InputError(f"No card is known as {text!r}. {hint}")
 
 

@@ -8,15 +8,11 @@ from trainspeed.report import labels, units
 METHOD = "The 95% interval is for the average case; one model can differ by far more."
 
 
-def _index(value: float) -> str:
-    return units.ratio(value).removesuffix(" x")
-
-
 def split(place: Place) -> str:
     """Where one index would mislead."""
     words = [f"{place.only} only"] if place.only else []
     if place.is_split and place.half and place.full:
-        words.append(f"16-bit {_index(place.half.value)}, stock {_index(place.full.value)}")
+        words.append(f"16-bit {units.number(place.half.value)}, stock {units.number(place.full.value)}")
     if place.is_mostly_inference:
         words.append("mostly inference")
     return ", ".join(words)
@@ -24,10 +20,14 @@ def split(place: Place) -> str:
 
 def _cells(place: Place) -> list[str]:
     index = place.index
-    span = f"{_index(index.low)} to {_index(index.high)}" if index.low and index.high and index.low < index.high else ""
+    span = (
+        f"{units.number(index.low)} to {units.number(index.high)}"
+        if index.low and index.high and index.low < index.high
+        else ""
+    )
     is_apart = place.is_split or not (place.half and place.full)
-    kinds = [_index(kind.value) if kind and is_apart else "" for kind in (place.half, place.full)]
-    return [labels.device(place.row()), _index(index.value), span, *kinds, str(place.cases), place.basis]
+    kinds = [units.number(kind.value) if kind and is_apart else "" for kind in (place.half, place.full)]
+    return [labels.device(place.row()), units.number(index.value), span, *kinds, str(place.cases), place.basis]
 
 
 def table(ranking: Ranking) -> tuple[list[str], list[list[str]], range]:

@@ -91,11 +91,11 @@ def _bar(pool: Pool, label: str, base: Pool | None) -> Bar:
 
 
 def _names(members: Sequence[Pool], is_short: bool) -> tuple[str, list[str]]:
-    """A panel's title, and its bars' labels. Short ones leave the software and the method to the footnote."""
+    """A panel's title, and its bars' labels. Short ones leave the method and PyTorch's version to the footnote."""
     rows, one_model = [pool.row for pool in members], len({pool.key.workload for pool in members}) == 1
     never = []
     if is_short:
-        never = ["method", "threads"] if len({pool.key.framework for pool in members}) > 1 else list(DETAIL)
+        never = list(DETAIL) if all(pool.key.framework == "torch" for pool in members) else ["method", "threads"]
     return labels.split(rows, always=["device"] if one_model else [], never=never)
 
 
@@ -133,9 +133,8 @@ def chart(pools: Sequence[Pool], filtered: bool, baseline: str | None = None, ev
     for members in chosen:
         title, names = _names(members, is_short=not every_result)
         if is_alone and members is chosen[0]:
-            notes.insert(
-                0, "No other device has a result like your latest run. --ranking and `estimate` still place it."
-            )
+            hint = "" if members[0].row["device_type"] == "cpu" else " --ranking and `estimate` may still place it."
+            notes.insert(0, f"No other device has a result like your latest run.{hint}")
             title += " (no other device has a like result)"
         bases = _bases(pools, base_key, members[0].key.case())
         drawn = [

@@ -14,7 +14,7 @@ LOOKS = {"measured": (COLOURS[0], ""), "outside": (COLOURS[4], ""), "thin": ("#b
 
 def _bar(place: Place) -> Bar:
     index = place.index
-    text = f"{units.ratio(index.value)}   {units.count(place.cases, 'case')}, {place.basis}"
+    text = f"{units.number(index.value)} x   {units.count(place.cases, 'case')}, {place.basis}"
     if split := ranking_text.split(place):
         text += f"; {split}"
     ends = (index.low or index.value, index.high or index.value)

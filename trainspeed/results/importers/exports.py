@@ -48,7 +48,7 @@ def _from_export(row: Mapping[str, Any]) -> Run:
     else:  # The median of several runs is no run, and must not be pooled with runs as if it were.
         run = runfile.from_row(columns | {"id": PLACEHOLDER_ID})
         run = replace(run, method=f"{run.method}, pooled", details={"run_ids": sorted(map(str, members))}).sealed()
-    if run.status == "ok" and not run.step_time_s:
+    if run.status == "ok" and not (run.step_time_s or run.score):
         raise InputError("step_time_s is missing from a run whose status is ok")
     if run.step_time_s and run.batch_size and run.throughput and len(members) < 2:
         implied = run.samples_per_step / run.step_time_s
