@@ -168,7 +168,7 @@ def test_depthwise_kernels_on_a_gpu():
 LOSS_CHECK = """
 import torch
 from torch.nn.functional import cross_entropy
-from trainspeed.accelerate import loss_kernels, nodes, rewrites
+from trainspeed.accelerate import loss_kernels, nodes, passes, rewrites
 device, tolerance = sys.argv[1], float(sys.argv[2])
 if device == "cpu":
     nodes.trains_in_bf16, loss_kernels.BLOCK = lambda _: True, 4096
@@ -187,7 +187,7 @@ cases = [
 ]
 
 def backend(module, inputs):
-    rewrites.compiler_options(layer)["pre_grad_custom_pass"](module.graph)
+    passes.options(layer)["pre_grad_custom_pass"](module.graph)
     module.recompile()
     assert ("linear_cross_entropy" in module.code) == is_fused, module.code
     return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
@@ -224,7 +224,7 @@ import copy, torch
 from torch import nn
 from timm.models.resnet import Bottleneck as TimmsBottleneck
 from torchvision.models.resnet import Bottleneck
-from trainspeed.accelerate import nodes, rewrites, widening
+from trainspeed.accelerate import nodes, passes, rewrites, widening
 device, widening.FEWEST_VALUES = sys.argv[1], 1
 if device == "cpu":
     nodes.trains_in_bf16 = lambda _: True
@@ -248,7 +248,7 @@ cases = [
 ]
 
 def backend(module, inputs):
-    rewrites.compiler_options(normalised())["pre_grad_custom_pass"](module.graph)
+    passes.options(normalised())["pre_grad_custom_pass"](module.graph)
     module.recompile()
     assert module.code.count("widen_and_normalise.default(") == fused, module.code
     return torch._dynamo.lookup_backend("aot_eager")(module, inputs)

@@ -11,7 +11,7 @@ from typing import Any
 
 
 def compiler_options(model: Any) -> dict[str, Any]:
-    """Options for `torch.compile` that suit an accelerated model."""
+    """Options for `torch.compile` that suit an accelerated model. Move it to its device first."""
     from trainspeed.accelerate import rewrites
 
     return rewrites.compiler_options(model)

@@ -204,8 +204,8 @@ def rewrite(model: nn.Module) -> nn.Module:
 
 
 def compiler_options(model: nn.Module) -> dict[str, Any]:
-    """Options for `torch.compile` that suit a rewritten model."""
-    if conditions.is_recent():
+    """Options for `torch.compile` that suit a rewritten model, on the device where it now is."""
+    if conditions.is_recent() and any(map(conditions.is_on_ampere, model.parameters())):
         from trainspeed.accelerate import passes
 
         return passes.options(model)
