@@ -78,13 +78,20 @@ def test_steps_and_warmup_count_real_forward_passes(quick, tmp_path):
     assert (row["steps"], row["warmup_steps"], len((tmp_path / "calls").read_text())) == (7, 4, 11)
 
 
+def test_repeats_use_fresh_processes(quick, tmp_path):
+    row = quick(
+        "--repeats", 3, "--steps", 2, forward=f"print(os.getpid(), file=open({str(tmp_path / 'p')!r}, 'a'))"
+    ).row
+    assert row["repeats"] == len(set((tmp_path / "p").read_text().split())) == 3
+
+
 def test_repeats_share_no_interpreter(model_file, tmp_path, monkeypatch):
     """Forks of one process would have the same hashes, and the same luck with their heap."""
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     path = model_file(f"print(hash('a'), file=open({str(tmp_path / 'p')!r}, 'a'))")
     with Launcher() as launcher:
         run = measure(Config(str(path), 4, repeats=2, steps=2, warmup=1), launcher)
-    assert run.repeats == 2 and len(set((tmp_path / "p").read_text().split())) >= 2
+    assert run.repeats == len(set((tmp_path / "p").read_text().split())) == 2
 
 
 def test_a_model_file_may_bring_its_own_batch_loss_and_optimizer(quick, tmp_path):
