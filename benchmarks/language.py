@@ -96,16 +96,19 @@ def report(name: str, results: list[dict[str, float]]) -> None:
         )
 
 
-def fp8_loss(steps: int = 200) -> None:
-    """Llama_1B, eagerly, on fresh batches of a made-up language: each word is followed by one of four others."""
+def fp8_loss(steps: int = 200, count: int = 256) -> None:
+    """Llama_1B, eagerly, on fresh batches of a made-up language: each word is followed by one of four others.
+
+    Knowing only which words occur gives a loss of ln(count), and knowing the language about ln(4).
+    """
     import torch
 
     from trainspeed.accelerate.float8 import to_float8
     from trainspeed.zoo import llama
 
     torch.manual_seed(0)
-    words = torch.randperm(llama.VOCABULARY, device="cuda")[:4096]
-    followers, text = torch.randint(4096, (4096, 4), device="cuda"), [torch.randint(4096, (steps, 4), device="cuda")]
+    words = torch.randperm(llama.VOCABULARY, device="cuda")[:count]
+    followers, text = torch.randint(count, (count, 4), device="cuda"), [torch.randint(count, (steps, 4), device="cuda")]
     for _ in range(256):
         text.append(followers[text[-1], torch.randint_like(text[-1], 4)])
     batches = words[torch.stack(text, 2)]

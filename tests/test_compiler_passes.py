@@ -113,6 +113,6 @@ def test_gradients_are_as_exact_as_the_eager_ones(monkeypatch, case, device):
         assert [node.meta["inductor_realize_to_strides"] for node in tables] == [True, True]
     else:
         assert "(2, 64, 128)" in backward.code, "the GELU's gradient is made in two bands"
-    if case == "transformer":
-        saved = forward.graph.output_node().args[0][1:]
-        assert sum(node.target is torch.ops.aten.add.Tensor for node in saved) == 1, "the stream, once"
+    if streams := {"transformer": 1, "llama": 3}.get(case):
+        sums = [node for node in forward.graph.output_node().args[0][1:] if node.target is torch.ops.aten.add.Tensor]
+        assert [node.meta["recompute"].name for node in sums] == ["MUST_SAVE"] * streams, "each norm's input, once"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from trainspeed.accelerate.nodes import CAST, call, calls, erase_up_to, is_large, only_user, users, value
+from trainspeed.accelerate.nodes import CAST, call, calls, erase_unused, is_large, only_user, users, value
 
 aten = torch.ops.aten
 # An embedding's gradient is one of these, by PyTorch's version.
@@ -39,13 +39,14 @@ def _in_fp32(graph: Graph, node: Any) -> Node | None:
     """The same product, transposed or not, with a result in fp32. None if the node is anything else."""
     if not only_user(node):
         return None
-    if node.target is aten.permute.default and (product := _in_fp32(graph, node.args[0])):
-        return call(graph, node.target, product, node.args[1])
-    if node.target is aten.mm.default:
-        return call(graph, aten.mm.dtype, *node.args, torch.float32)
-    is_fp8 = node.target is aten._scaled_mm.default and node.args[4:7] == (None, None, torch.bfloat16)
-    if is_fp8 and all(value(scale).numel() == 1 for scale in node.args[2:4]):
-        return call(graph, node.target, *node.args[:6], torch.float32, *node.args[7:])
+    with graph.inserting_before(node):  # and no later, so that its inputs are freed as early as before
+        if node.target is aten.permute.default and (product := _in_fp32(graph, node.args[0])):
+            return call(graph, node.target, product, node.args[1])
+        if node.target is aten.mm.default:
+            return call(graph, aten.mm.dtype, *node.args, torch.float32)
+        is_fp8 = node.target is aten._scaled_mm.default and node.args[4:7] == (None, None, torch.bfloat16)
+        if is_fp8 and all(value(scale).numel() == 1 for scale in node.args[2:4]):
+            return call(graph, node.target, *node.args[:6], torch.float32, *node.args[7:])
     return None
 
 
@@ -54,13 +55,7 @@ def skip_casts(graph: Graph) -> None:
     for cast in filter(is_large, calls(graph, CAST)):
         widens = (value(cast.args[0]).dtype, value(cast).dtype) == (torch.bfloat16, torch.float32)
         # Any other user would make the cast as it reads, which costs nothing.
-        if not (widens and all(user.op == "output" or user.target in SCATTERS for user in users(cast))):
-            continue
-        product: Any = cast.args[0]
-        while product.target is aten.permute.default:
-            product = product.args[0]
-        with graph.inserting_before(product):  # and no later, so that its inputs are freed as early as before
-            result = _in_fp32(graph, cast.args[0])
-        if result:
+        is_stored = all(user.op == "output" or user.target in SCATTERS for user in users(cast))
+        if widens and is_stored and (result := _in_fp32(graph, cast.args[0])):
             cast.replace_all_uses_with(result)
-            erase_up_to(graph, cast, product.args[0])
+            erase_unused(graph, cast)

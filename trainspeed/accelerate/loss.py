@@ -58,7 +58,7 @@ def _fuse(graph: Graph, node: Node) -> None:
     fused.meta.update(node.meta)
     node.replace_all_uses_with(fused)
     graph.erase_node(node)
-    nodes.erase_up_to(graph, given["input"], hidden)
+    nodes.erase_unused(graph, given["input"])
 
 
 def fuse_losses(graph: Graph) -> None:

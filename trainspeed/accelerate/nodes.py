@@ -57,9 +57,9 @@ def call(graph: Graph, target: Any, *operands: Any, **options: Any) -> Node:
     return node
 
 
-def erase_up_to(graph: Graph, node: Any, kept: Any) -> None:
-    """Erases a chain of unused nodes, each of which has the next as its first argument."""
-    while node is not kept:
+def erase_unused(graph: Graph, node: Any) -> None:
+    """Erases an unused node, then its first argument if that is now unused, and so on."""
+    while not node.users:
         source = node.args[0]
         graph.erase_node(node)
         node = source

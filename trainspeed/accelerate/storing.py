@@ -106,14 +106,22 @@ def relus_from_their_inputs(graph: Graph) -> None:
             relu.target, relu.args, relu.kwargs = torch.threshold, (norm, 0, 0), {}
 
 
+def _norms_statistics(graph: Graph) -> list[Node]:
+    """The first step of each LayerNorm and RMSNorm."""
+    squares = [node for node in calls(graph, aten.pow.Tensor_Scalar) if node.args[1] == 2]
+    averaged = [node for node in squares if any(user.target is aten.mean.dim for user in node.users)]
+    return calls(graph, aten.var_mean.correction) + averaged
+
+
 def keep_norms_inputs(graph: Graph) -> None:
-    """A LayerNorm's backward pass can start from the residual stream, which the next layer needs stored anyway."""
-    for statistics in calls(graph, aten.var_mean.correction):
+    """A norm's backward pass can start from the residual stream, which the next layer needs stored anyway."""
+    for statistics in _norms_statistics(graph):
         stream: Any = statistics.args[0]
         is_checkpointed = "recompute" in stream.meta or "recompute" in statistics.meta
         if stream.target is not aten.add.Tensor or is_checkpointed or not is_large(stream):
             continue
         stream.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        for centred in (user for user in stream.users if user.target is aten.sub.Tensor):
-            for node in (centred, *(user for user in centred.users if user.target is aten.mul.Tensor)):
-                node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+        centred = [user for user in stream.users if user.target is aten.sub.Tensor]
+        scaled = [user for node in centred or [stream] for user in node.users if user.target is aten.mul.Tensor]
+        for node in (*centred, *scaled):
+            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
