@@ -110,9 +110,23 @@ def test_gradients_are_as_exact_as_the_eager_ones(monkeypatch, case, device):
         (scatter,) = (node for node in backward.graph.nodes if "index_put" in str(node.target))
         assert scatter.args[0].target is not torch.ops.aten.full.default, "it adds to the head's gradient"
         tables = [node for node in forward.graph.nodes if node.name in ("cos", "sin")]
-        assert [node.meta["inductor_realize_to_strides"] for node in tables] == [True, True]
+        assert [node.meta["should_fallback"] for node in tables] == [True, True]
     else:
         assert "(2, 64, 128)" in backward.code, "the GELU's gradient is made in two bands"
     if streams := {"transformer": 1, "llama": 3}.get(case):
         sums = [node for node in forward.graph.output_node().args[0][1:] if node.target is torch.ops.aten.add.Tensor]
         assert [node.meta["recompute"].name for node in sums] == ["MUST_SAVE"] * streams, "each norm's input, once"
+
+
+@pytest.mark.gpu
+def test_no_kernel_computes_a_rotary_table_again():
+    from torch._inductor.utils import run_and_get_code
+
+    def turned(heads):
+        angles = llama.rotation_angles(llama.SHAPES["llama_1b"], 32, heads.device)
+        return llama.rotate(heads, angles.cos(), angles.sin())
+
+    heads, options = torch.randn(2, 32, 4, 64).cuda(), trainspeed.accelerate.compiler_options(nn.Linear(1, 1).cuda())
+    result, (code,) = run_and_get_code(torch.compile(turned, options=options), heads)
+    torch.testing.assert_close(result, turned(heads), atol=1e-4, rtol=0)
+    assert "tl.load" in code and "math.cos" not in code

@@ -68,7 +68,8 @@ def store_rotations(graph: Graph) -> None:
     """A rotary embedding's small tables would otherwise be computed afresh for each value that they turn."""
     for node in (*calls(graph, aten.cos.default), *calls(graph, aten.sin.default)):
         if not is_large(node) and conditions.is_on_ampere(value(node)):
-            node.meta["inductor_realize_to_strides"] = True
+            # This leaves it to PyTorch's own kernel. Inductor stores nothing that is made without reading a tensor.
+            node.meta["should_fallback"] = True
 
 
 def _sum_where_made(graph: Graph, total: Node) -> None:
