@@ -84,6 +84,16 @@ def test_fast_compiles_and_trains_like_the_eager_model(quick, launcher, model_fi
     assert Referee(launcher, 300).compare(plan).problem is None
 
 
+@pytest.mark.parametrize(("name", "blocks"), [("resnet18", 8), ("efficientnet_b0", 9), ("mobilenet_v3_large", 10)])
+def test_each_residual_branch_starts_small_for_the_comparison(name, blocks):
+    from torchvision.models import get_model
+
+    from trainspeed.worker.torch.trajectory import make_repeatable
+
+    gains = [weight for weight in make_repeatable(get_model(name)).parameters() if weight.dim() == 1]
+    assert sum(bool((gain == 0.02).all()) for gain in gains) == blocks
+
+
 def test_a_recipe_that_changes_the_maths_is_told_apart(launcher, model_file):
     model = model_file("x = x if x.is_contiguous() else x.flip(1)")
     plan = planner(OLD_CPU, model, 8).decide(Config(batch_size=4, device="cpu"))

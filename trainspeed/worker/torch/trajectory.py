@@ -33,17 +33,25 @@ def fill_empty_matrices(model: nn.Module) -> None:
             weight.detach().copy_((torch.arange(weight.numel()) % 7 - 3).view(weight.shape) / 128)
 
 
+def _end_of_branch(block: nn.Module) -> nn.Module | None:
+    """The last layer before a residual block adds its shortcut, in the blocks of torchvision and timm."""
+    kind = type(block).__name__
+    if kind.endswith(("Bottleneck", "BasicBlock")):
+        return getattr(block, "bn3" if kind.endswith("Bottleneck") else "bn2", None)
+    if getattr(block, "use_res_connect", False) or getattr(block, "has_skip", False):  # a MobileNet's or EfficientNet's
+        return next((layer for layer in reversed([*block.modules()]) if isinstance(layer, nn.BatchNorm2d)), None)
+    return None
+
+
 def make_repeatable(model: nn.Module) -> nn.Module:
     """Turns off dropout, and starts residual branches small.
 
-    At its usual initialisation a deep ResNet magnifies rounding errors so much that no two runs agree.
+    As usually initialised, a deep ResNet or an EfficientNet magnifies rounding errors so much that no two runs agree.
     """
     turn_off_dropout(model)
-    for module in model.modules():
-        kind = type(module).__name__
-        last_norm = getattr(module, "bn3" if kind.endswith("Bottleneck") else "bn2", None)
-        if kind.endswith(("Bottleneck", "BasicBlock")) and isinstance(last_norm, nn.BatchNorm2d):
-            nn.init.constant_(last_norm.weight, 0.02)
+    for layer in map(_end_of_branch, model.modules()):
+        if isinstance(layer, nn.BatchNorm2d) and layer.affine:
+            nn.init.constant_(layer.weight, 0.02)
     return model
 
 
