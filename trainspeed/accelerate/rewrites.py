@@ -176,7 +176,7 @@ def _may_suit_a_pass(layer: nn.Module) -> bool:
     elif isinstance(layer, nn.Linear):
         is_likely = layer.out_features >= Vocabulary.FEWEST_WORDS
     else:
-        is_likely = isinstance(layer, nn.LayerNorm)
+        is_likely = isinstance(layer, nn.LayerNorm | nn.RMSNorm)
     return is_likely and conditions.is_recent()
 
 
