@@ -103,6 +103,10 @@ def test_gradients_are_as_exact_as_the_eager_ones(monkeypatch, case, device):
     if case == "convolutions":
         assert forward.code.count("aten.convolution.default") == 4, "two 3 x 3, the depthwise and the last"
         assert forward.code.count("aten.relu.default") == 2, "those that follow no BatchNorm"
+        named = {
+            str(node.meta.get("original_aten")).removeprefix("aten.").split(".")[0] for node in backward.graph.nodes
+        }
+        assert "native_batch_norm_backward" in named and not named & {"permute", "expand", "view", "as_strided"}
     elif case == "llama":
         assert backward.code.count("_product_in_fp32(") == 8, (
             "the gradients of the block's seven weights and the head's"

@@ -65,6 +65,16 @@ def erase_unused(graph: Graph, node: Any) -> None:
         node = source
 
 
+def shorten_kernel_names(graph: Graph) -> None:
+    """Inductor names a kernel after its operations, and this leaves the views out.
+
+    Triton cuts a file's name at 150 characters. Inductor then misses that kernel's file, and compiles it again.
+    """
+    for node in graph.nodes:
+        if getattr(node.meta.get("original_aten"), "is_view", False):
+            del node.meta["original_aten"]
+
+
 def trains_in_bf16(node: Node) -> bool:
     """The fused operators have small values on the way, which would underflow in fp16."""
     result = value(node)

@@ -45,5 +45,6 @@ def options(model: nn.Module) -> dict[str, Any]:
             storing.sum_where_made,
             storing.choose_what_to_store,
             storing.store_rotations,
+            nodes.shorten_kernel_names,
         ),
     }
