@@ -43,7 +43,8 @@ def probe(device: torch.device, seconds: float) -> Probed:
     units = ["fp32", *(["tf32"] if described.has_tf32 else []), *([described.half] if described.half else [])]
     tflops = {unit: _matrix_rate(unit, device, described, seconds) for unit in units}
     size = min(COPIED_BYTES, (described.memory_bytes or 2**32) // 8)
-    source, target = torch.randint(256, (2, size), device=device, dtype=torch.uint8)
+    # Drawn eight bytes at a time, as a CPU would take longer to draw them singly than to do the whole probe.
+    source, target = torch.randint(2**63 - 1, (2, size // 8), device=device).view(torch.uint8)
     bandwidth = 2 * size / _seconds_each(partial(target.copy_, source), device, seconds / 2) / 1e9
     if device.type not in ("cuda", "xpu"):
         return Probed(tflops, bandwidth, None)

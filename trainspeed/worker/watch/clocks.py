@@ -17,12 +17,6 @@ class HostClock:
     def has_passed(self, mark: Any) -> bool:
         return True
 
-    def between(self, first: Any, second: Any) -> float:
-        return second - first
-
-    def release(self, marks: list[Any]) -> None:
-        pass
-
     def is_paused(self) -> bool:
         return False
 

@@ -241,7 +241,7 @@ class Watcher:
         steps = []
         while self._pending and self._pending[0][0].has_passed(self._pending[0][2]):
             clock, start, end, waits, loading_s, figures = self._pending.popleft()
-            if clock is self._card_clock:
+            if isinstance(clock, CudaClock):
                 steps.append([clock.between(start, end), sum(map(clock.between, waits[::2], waits[1::2])), *figures])
                 clock.release([start, *waits])
             else:
