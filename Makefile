@@ -11,6 +11,7 @@ run: $(VENV)/.installed
 	$(BIN)/python plot.py --compare
 
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q trainspeed
 	$(BIN)/python -m pytest -n 2
 
 frameworks: .venv-oneflow/.installed .venv-jax/.installed

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import json
 import os
 import shutil
@@ -25,6 +26,10 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 def has_gpu():
     code = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     return subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection visits all that torch and the other libraries have imported.
 
 
 def pytest_runtest_setup(item):
@@ -62,7 +67,9 @@ def cli(launcher, monkeypatch, capsys):
 
     def shared_launcher(python=None, framework="torch", environment=None, **options):
         if python or framework != "torch" or environment or options.get("debug") or options.get("folder"):
-            return real(python, framework, environment, **options)
+            own = real(python, framework, environment, **options)
+            own.renew = launcher.renew
+            return own
         return contextlib.nullcontext(launcher)
 
     monkeypatch.setattr(workers, "Launcher", shared_launcher)

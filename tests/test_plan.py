@@ -64,12 +64,12 @@ def test_a_plan_knows_the_key_of_its_run(launcher, model_file, extra, asked):
     assert case.key() == comparison_key(case.measure().row())
 
 
-@pytest.mark.parametrize(("precision", "expected"), [(None, "tf32"), ("fp32", "fp32"), ("bf16", "bf16")])
-def test_a_plan_foresees_that_a_variable_turns_tf32_on(model_file, precision, expected):
+def test_a_plan_foresees_that_a_variable_turns_tf32_on(model_file):
     with Launcher(environment={"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"}) as launcher:
-        case = ModelCase(Config(str(model_file()), precision=precision), launcher)
-        case.decide(AMPERE)
-    assert case.key().precision == expected
+        cases = [ModelCase(Config(str(model_file()), precision=name), launcher) for name in (None, "fp32", "bf16")]
+        for case in cases:
+            case.decide(AMPERE)
+    assert [case.key().precision for case in cases] == ["tf32", "fp32", "bf16"]
 
 
 def test_resume_skips_a_case_whose_precision_fell_back(quick, monkeypatch):
