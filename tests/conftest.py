@@ -1,6 +1,5 @@
 import contextlib
 import functools
-import gc
 import json
 import os
 import shutil
@@ -26,10 +25,6 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 def has_gpu():
     code = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     return subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Otherwise every full collection visits all that torch and the other libraries have imported.
 
 
 def pytest_runtest_setup(item):
