@@ -11,6 +11,7 @@ from torchvision.models.resnet import BasicBlock
 
 import trainspeed
 from trainspeed.accelerate import conditions
+from trainspeed.accelerate.float8 import to_float8
 from trainspeed.zoo import gpt2, llama
 
 pytestmark = pytest.mark.skipif(not conditions.is_recent(), reason="needs Triton and torch 2.11")
@@ -134,3 +135,43 @@ def test_no_kernel_computes_a_rotary_table_again():
     result, (code,) = run_and_get_code(torch.compile(turned, options=options), heads)
     torch.testing.assert_close(result, turned(heads), atol=1e-4, rtol=0)
     assert "tl.load" in code and "math.cos" not in code
+
+
+def test_an_8_bit_product_keeps_its_operands_layout_and_seeks_a_scale_once(monkeypatch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from trainspeed.accelerate import gradients, nodes, storing
+
+    def product(x):
+        scale, again = x.abs().max(), x.view(-1, 64).abs().max()
+        rows = (x.view(-1, 64) / scale).to(torch.float8_e4m3fn)
+        return torch._scaled_mm(rows, rows.T, scale, again, None, None, torch.bfloat16).float()
+
+    monkeypatch.setattr(gradients, "is_large", lambda _: True)
+    x, aten = torch.randn(2, 16, 64), torch.ops.aten
+    module = make_fx(product, {aten._to_copy.default: lambda x, dtype: nodes.CAST(x, dtype)}, "fake")(x)
+    storing.find_scales_once(module.graph)
+    gradients.skip_casts(module.graph)
+    module.recompile()
+    torch.testing.assert_close(module(x), product(x), rtol=0.01, atol=0)
+    assert [node.args[0].op for node in nodes.calls(module.graph, aten.abs.default)] == ["placeholder"] * 2
+    (result,) = module.graph.output_node().all_input_nodes
+    assert result.target is aten._scaled_mm.default
+    assert [operand.stride() for operand in result.meta["eager_input_vals"][0][:2]] == [(64, 1), (1, 64)]
+
+
+@pytest.mark.gpu
+def test_gradients_in_fp8_are_as_exact_as_the_eager_ones():
+    """The feed-forward weights are large enough for every pass."""
+    pytest.importorskip("torchao")
+    torch.manual_seed(0)
+    shape = llama.Shape(1, 1024, 4096, 8, 8, True, 1)
+    model, sample, results = llama.Block(shape).cuda(), torch.randn(16, 256, 1024).cuda(), []
+    angles, eager = llama.rotation_angles(shape, 256, sample.device), to_float8(copy.deepcopy(model))
+    ours = trainspeed.accelerate(copy.deepcopy(eager))
+    for each in (model, eager, torch.compile(ours, options=trainspeed.accelerate.compiler_options(ours))):
+        with torch.autocast("cuda", torch.bfloat16, enabled=each is not model):
+            each(sample, angles.cos(), angles.sin()).square().mean().backward()
+        results.append([parameter.grad for parameter in each.parameters()])
+    for exact, eager, compiled in zip(*results, strict=True):
+        assert (compiled - exact).norm() < 1.5 * (eager - exact).norm() < exact.norm()

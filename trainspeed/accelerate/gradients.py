@@ -46,7 +46,10 @@ def _in_fp32(graph: Graph, node: Any) -> Node | None:
             return call(graph, aten.mm.dtype, *node.args, torch.float32)
         is_fp8 = node.target is aten._scaled_mm.default and node.args[4:7] == (None, None, torch.bfloat16)
         if is_fp8 and all(value(scale).numel() == 1 for scale in node.args[2:4]):
-            return call(graph, node.target, *node.args[:6], torch.float32, *node.args[7:])
+            product = call(graph, node.target, *node.args[:6], torch.float32, *node.args[7:])
+            # cuBLAS takes 8-bit operands in one layout only, and this is how Inductor knows to keep it.
+            product.meta["eager_input_vals"] = node.meta["eager_input_vals"]
+            return product
     return None
 
 

@@ -38,7 +38,7 @@ def options(model: nn.Module) -> dict[str, Any]:
     has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
     return (storing.HANDS_OFF if has_batch_norm else {}) | {
         "pre_grad_custom_pass": Pass(*forward),
-        "joint_custom_post_pass": Pass(storing.keep_norms_inputs),
+        "joint_custom_post_pass": Pass(storing.keep_norms_inputs, storing.find_scales_once),
         "post_grad_custom_post_pass": Pass(
             gradients.add_embeddings_in_place,
             gradients.skip_casts,

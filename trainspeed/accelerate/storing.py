@@ -25,6 +25,7 @@ PRODUCTS = (
     aten.mm.default,
     aten.mm.dtype,
     aten.addmm.default,
+    aten._scaled_mm.default,
     aten.convolution.default,
     aten.convolution_backward.default,
 )
@@ -126,3 +127,13 @@ def keep_norms_inputs(graph: Graph) -> None:
         scaled = [user for node in centred or [stream] for user in node.users if user.target is aten.mul.Tensor]
         for node in (*centred, *scaled):
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+
+
+def find_scales_once(graph: Graph) -> None:
+    """An 8-bit product seeks its input's largest value in both passes. In one shape, the compiler merges the two."""
+    for sizes in calls(graph, aten.abs.default):
+        source: Any = sizes.args[0]
+        if (largest := only_user(sizes)) and largest.target is aten.max.default and source.target is aten.view.default:
+            with graph.inserting_before(sizes):
+                largest.update_arg(0, call(graph, aten.abs.default, source.args[0]))
+            graph.erase_node(sizes)
