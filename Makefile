@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ONEFLOW_PYTHON ?= python3.10
 ARGS ?= -m ResNet50 -b 64 -s 224
 
-.PHONY: run test frameworks test-frameworks lint
+.PHONY: run test test-all frameworks test-frameworks lint
 
 run: $(VENV)/.installed
 	$(BIN)/python TrainingBenchmark.py $(ARGS)
@@ -13,6 +13,9 @@ run: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q trainspeed
 	$(BIN)/python -m pytest -n 2
+
+test-all: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 -m "not frameworks"
 
 frameworks: .venv-oneflow/.installed .venv-jax/.installed
 

@@ -19,6 +19,9 @@ from trainspeed.results import database, runfile
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), "trainspeed-tests-compiled"))
 # Tests run side by side, so a thread that spins while it waits takes a core from another test.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# With no card, our kernels run in Triton's interpreter. Triton reads this as it is imported.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @functools.cache

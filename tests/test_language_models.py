@@ -10,7 +10,6 @@ from helpers import AMPERE, counted, make_run, planner, trained
 
 import trainspeed
 from trainspeed import Config, InputError
-from trainspeed.accelerate import causal, rewrites
 from trainspeed.compare import cards
 from trainspeed.results.store import Store
 from trainspeed.spec import registry
@@ -230,27 +229,6 @@ def test_the_llm_suite_lists_its_cases(cli):
 @pytest.mark.parametrize("model", ["Llama_8B", "GPT2 --weight-dtype bf16"])
 def test_fp32_arithmetic_on_bf16_weights_is_refused(cli, model):
     assert "needs fp32 weights" in cli("-m", *model.split(), "--precision", "fp32").error
-
-
-@pytest.mark.parametrize("kind", causal.KINDS)
-def test_a_rewritten_decoder_computes_the_same_and_still_heeds_padding(kind):
-    settings = ENCODER | {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": None, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(kind, vocab_size=8193, use_cache=False, **settings)
-    plain = transformers.AutoModelForCausalLM.from_config(config).eval()
-    fast = trainspeed.accelerate(copy.deepcopy(plain))
-    assert type(fast.lm_head) is rewrites.Vocabulary and fast.base_model._forward_pre_hooks
-    tokens = torch.randint(1, 8193, (2, 6))
-    padding, packing = torch.arange(12).view(2, 6) > 1, torch.arange(6)[None] % 3
-    for more in ({}, {"attention_mask": padding}, {"position_ids": packing}):
-        losses = [model(input_ids=tokens, labels=tokens, **more).loss for model in (plain, fast)]
-        torch.testing.assert_close(*losses)
-        sum(losses).backward()
-    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (plain, fast)))
-
-
-def test_a_sliding_window_keeps_its_mask():
-    config = transformers.MistralConfig(vocab_size=10, sliding_window=2, num_key_value_heads=2, **ENCODER)
-    assert not rewrites.candidates(transformers.MistralForCausalLM(config))
 
 
 def test_fp8_is_refused_by_name_where_it_cannot_run_and_fast_never_picks_it():

@@ -125,7 +125,7 @@ def test_the_lines_that_tune_printed_still_run():
     assert_lines_train("""
 from trainspeed.measure.rewrites import compiler_options, rewrite
 model = rewrite(model)
-assert type(model[0]) is not nn.Conv2d and compiler_options(model) == {}
+assert "forward" in vars(model[0]) and compiler_options(model) == {}
 
 def step(inputs, targets):
     optimizer.zero_grad()

@@ -226,6 +226,8 @@ class Finished:
     weights: list[float] = field(default_factory=list)
     # As the steps have left it: a forward pass can change PyTorch's settings too.
     setup: Setup | None = None
+    # What the rewrites changed in the model, and what they left and why.
+    rewrites: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

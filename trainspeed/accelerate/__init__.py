@@ -1,6 +1,7 @@
 """Changes to a PyTorch model that keep its maths and its `state_dict`. They also work in one's own training.
 
 This package can be called: `model = trainspeed.accelerate(model)`. Importing it loads no torch.
+`rewrite.py` has the contract and the table of all rewrites.
 """
 
 from __future__ import annotations
@@ -10,22 +11,35 @@ from types import ModuleType
 from typing import Any
 
 
+def _require_module(model: Any, function: str) -> None:
+    if not hasattr(model, "modules"):
+        raise TypeError(f"{function}() takes an nn.Module, not {type(model).__name__}")
+
+
 def compiler_options(model: Any) -> dict[str, Any]:
     """Options for `torch.compile` that suit an accelerated model. Move it to its device first."""
-    from trainspeed.accelerate import rewrites
+    from trainspeed.accelerate import compiler
 
-    return rewrites.compiler_options(model)
+    _require_module(model, "compiler_options")
+    return compiler.options(model)
+
+
+def explain(model: Any) -> str:
+    """A few lines on what was changed in the model as it now is, and on what was left and why."""
+    from trainspeed.accelerate import explanation
+
+    _require_module(model, "explain")
+    return "\n".join(explanation.lines(model))
 
 
 class _Callable(ModuleType):
     def __call__(self, model: Any, *, checkpointing: bool = False) -> Any:
         """Gives the model the layers of --fast, in place, and returns it. They pay under `torch.compile`."""
-        from trainspeed.accelerate.checkpointing import checkpoint_blocks
-        from trainspeed.accelerate.rewrites import rewrite
+        from trainspeed.accelerate import rewrite
 
-        if not hasattr(model, "modules"):
-            raise TypeError(f"accelerate() takes an nn.Module, not {type(model).__name__}")
-        return checkpoint_blocks(rewrite(model)) if checkpointing else rewrite(model)
+        _require_module(model, "accelerate")
+        asked = [rewrite.REWRITES["checkpointing"]] if checkpointing else []
+        return rewrite.install(model, [*asked, *rewrite.USUAL])
 
 
 sys.modules[__name__].__class__ = _Callable

@@ -1,29 +1,97 @@
-"""8-bit products through torchao. This changes the arithmetic, but the `state_dict` stays as it was."""
+"""8-bit products through torchao, with one scale for each tensor.
+
+Unlike the other rewrites this one changes the arithmetic, so it is made only when asked for.
+"""
 
 from __future__ import annotations
 
-from torch import nn
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from trainspeed.accelerate import conditions, rewrite, torch_private
 from trainspeed.errors import InputError
 
+try:
+    from torchao.float8 import Float8LinearConfig
+    from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
+except ImportError as error:
+    raise InputError(f"--precision fp8 needs torchao, which cannot be loaded ({error}): pip install torchao") from error
+
+KNOWN = {"torch.nn.modules.linear.Linear": conditions.Known()}
 # In a narrower layer, finding the scales and casting cost more than the product saves.
 NARROWEST, MULTIPLE = 512, 16
 
 
-def _suits(layer: nn.Module, name: str = "") -> bool:
-    # MultiheadAttention reads its last layer's weight without calling it.
-    is_called = isinstance(layer, nn.Linear) and type(layer).__name__ != "NonDynamicallyQuantizableLinear"
-    return is_called and all(size >= NARROWEST and size % MULTIPLE == 0 for size in layer.get_parameter("weight").shape)
+def _settings(pads: bool) -> tuple[Any, Any]:
+    example = Float8Linear(MULTIPLE, MULTIPLE, device="meta", config=Float8LinearConfig(pad_inner_dim=pads))
+    return example.linear_mm_config, example.config
 
 
-def to_float8(model: nn.Module) -> nn.Module:
-    """In place, with one scale for each tensor."""
-    try:
-        from torchao.float8 import convert_to_float8_training
-    except ImportError as error:
+# The weight's gradient is a sum over the input's rows, and those must come in multiples of 16 too.
+UNPADDED, PADDED = _settings(False), _settings(True)
+
+
+class _Product(matmul_with_hp_or_float8_args):
+    """torchao's backward pass has no derivative of its own, so where one is wanted it is made without 8 bits."""
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        if not torch_private.needs_plain_backward(gradient):
+            return matmul_with_hp_or_float8_args.backward(ctx, gradient)
+        input, weight = (tensor.to(gradient.dtype) for tensor in ctx.saved_tensors)
+        of_weight = input.reshape(-1, input.shape[-1]).T @ gradient.reshape(-1, gradient.shape[-1])
+        return gradient @ weight.T, of_weight, None, None
+
+
+def _is_wide(sizes: Any) -> bool:
+    return all(size >= NARROWEST and size % MULTIPLE == 0 for size in sizes)
+
+
+def layers(model: nn.Module) -> list[nn.Module]:
+    linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    return [layer for layer in linear if _is_wide((layer.in_features, layer.out_features))]
+
+
+def obstacle(layer: Any) -> str | None:
+    return conditions.why_unknown(layer, KNOWN)
+
+
+@torch.compiler.assume_constant_result
+def _has_float8(kind: str, index: int | None) -> bool:
+    if kind == "cuda":  # ROCm gives the MI300 as 9.4.
+        return torch.cuda.get_device_capability(index) >= ((9, 4) if torch.version.hip else (8, 9))
+    return kind == "cpu" and torch.__version__ >= "2.11"
+
+
+def accepts(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    input, weight = conditions.only_input(args, kwargs), layer.weight
+    if not (conditions.are_plain(input, weight, layer.bias) and _has_float8(input.device.type, input.device.index)):
+        return False
+    is_usual = weight.dim() == 2 and _is_wide(weight.shape) and input.shape[-1:] == weight.shape[1:]
+    return is_usual and (input.dtype == weight.dtype or torch.is_autocast_enabled(input.device.type))
+
+
+def forward(layer: Any, written: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    input, device = args[0], args[0].device.type
+    if torch.is_autocast_enabled(device):
+        input = input.to(torch.get_autocast_dtype(device))
+    settings = PADDED if input.numel() // input.shape[-1] % MULTIPLE else UNPADDED
+    # Compiled code has no second derivative in any case, and the compiler knows torchao's own class.
+    product = matmul_with_hp_or_float8_args if torch.compiler.is_compiling() else _Product
+    output = product.apply(input, layer.weight.t(), *settings)
+    # torchao's result is a view, which later code could not change in place.
+    return output.clone() if layer.bias is None else output + layer.bias.to(output.dtype)
+
+
+def to_float8(model: rewrite.Model) -> rewrite.Model:
+    """In place."""
+    row = rewrite.REWRITES["float8"]
+    if reason := row.why_off():
+        raise InputError(f"--precision fp8 cannot be used, as {reason}; use bf16.")
+    if not rewrite.candidates(model, [row]):
         raise InputError(
-            f"--precision fp8 needs torchao, which cannot be loaded ({error}): pip install torchao"
-        ) from error
-    if not any(map(_suits, model.modules())):
-        raise InputError(f"--precision fp8 finds no nn.Linear of {NARROWEST} features or more in this model; use bf16.")
-    return convert_to_float8_training(model, module_filter_fn=_suits)
+            f"--precision fp8 finds no plain nn.Linear of {NARROWEST} features or more in this model; use bf16."
+        )
+    return rewrite.install(model, [row])

@@ -1,33 +1,38 @@
-"""Reading and making the nodes of the compiler's graphs."""
+"""Reading and making the nodes of the compiler's graphs, and the proofs that several passes need."""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trainspeed.accelerate import conditions
+from trainspeed.accelerate import conditions, torch_private
+from trainspeed.accelerate.torch_private import value
 
 CAST = torch.ops.prims.convert_element_type.default
 # The smallest tensor that does not simply stay in the cache.
 FEWEST_VALUES = 2**22
 
 
-def value(node: Any) -> Any:
-    """A tensor without data, of the shape and type that the node will have."""
-    return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else None
-
-
 def calls(graph: Graph, function: Any) -> list[Node]:
     return [node for node in graph.nodes if node.op == "call_function" and node.target is function]
 
 
-def arguments(node: Node) -> dict[str, Any]:
+def is_call_of(node: Any, *targets: Any) -> bool:
+    """A target is a function, or the name of a method."""
+    return isinstance(node, Node) and node.op in ("call_function", "call_method") and node.target in targets
+
+
+def arguments(node: Node, known: Iterable[str]) -> dict[str, Any] | None:
+    """Those of a Python function, with its defaults. None if it has one that we do not know."""
     call = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
     call.apply_defaults()
-    return call.arguments
+    return call.arguments if call.arguments.keys() == set(known) else None
 
 
 def only_user(node: Node) -> Node | None:
@@ -43,39 +48,69 @@ def users(node: Node) -> list[Node]:
     return [each for user in node.users for each in (users(user) if is_view(user) else [user])]
 
 
-def is_large(node: Node) -> bool:
-    result = value(node)
-    is_known = isinstance(result, torch.Tensor) and isinstance(result.numel(), int)
-    return is_known and result.numel() >= FEWEST_VALUES and conditions.is_on_ampere(result)
+def are_plain(*nodes: Any) -> bool:
+    """Dense tensors that are known not to be empty, of no subclass, and not inside torch.func."""
+    results = [value(node) for node in nodes]
+    return all(torch_private.is_plain_value(each) and statically_known_true(each.numel() > 0) for each in results)
 
 
-def call(graph: Graph, target: Any, *operands: Any, **options: Any) -> Node:
-    """A new node that knows its shape and type."""
-    node = graph.call_function(target, operands, options)
-    with value(operands[0]).fake_mode:
-        node.meta["val"] = target(*(value(each) if isinstance(each, Node) else each for each in operands), **options)
-    return node
+def has_fixed_shape(node: Any) -> bool:
+    return are_plain(node) and all(isinstance(size, int) for size in value(node).shape)
 
 
-def erase_unused(graph: Graph, node: Any) -> None:
-    """Erases an unused node, then its first argument if that is now unused, and so on."""
-    while not node.users:
-        source = node.args[0]
-        graph.erase_node(node)
-        node = source
-
-
-def shorten_kernel_names(graph: Graph) -> None:
-    """Inductor names a kernel after its operations, and this leaves the views out.
-
-    Triton cuts a file's name at 150 characters. Inductor then misses that kernel's file, and compiles it again.
-    """
-    for node in graph.nodes:
-        if getattr(node.meta.get("original_aten"), "is_view", False):
-            del node.meta["original_aten"]
+def is_large(node: Any) -> bool:
+    return has_fixed_shape(node) and value(node).numel() >= FEWEST_VALUES and conditions.is_on_ampere(value(node))
 
 
 def trains_in_bf16(node: Node) -> bool:
     """The fused operators have small values on the way, which would underflow in fp16."""
     result = value(node)
     return result.dtype == torch.bfloat16 and result.requires_grad and conditions.is_on_ampere(result)
+
+
+def has_only_usual_derivatives(graph: Graph) -> bool:
+    """Of a graph as Python wrote it. torch.func and dual numbers show as calls that take and give no tensor."""
+    harmless = torch_private.harmless_state_changes()
+    for node in graph.nodes:
+        if node.op == "call_module" or node.target is torch.autograd.grad:
+            return False
+        if node.op == "call_function" and node.target not in harmless:
+            kinds = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple, list)
+            if not any(isinstance(value(each), kinds) for each in (node, *node.all_input_nodes)):
+                return False
+    return True
+
+
+def _tensors_of(result: Any) -> list[Tensor]:
+    parts = result if isinstance(result, tuple | list) else [result]
+    return [part for part in parts if torch_private.is_plain_value(part)]
+
+
+def reads_memory_of(node: Node, others: Iterable[Node]) -> bool:
+    """Whether it takes one of them, or a view of one. Only then can it change them."""
+    storages = [tensor.untyped_storage() for other in others for tensor in _tensors_of(value(other))]
+    for each in node.all_input_nodes:
+        if isinstance(value(each), Tensor) and not torch_private.is_plain_value(value(each)):
+            return True  # We cannot tell what it holds.
+        if any(tensor.untyped_storage() is storage for tensor in _tensors_of(value(each)) for storage in storages):
+            return True
+    return False
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    node = first.next
+    while node is not last:
+        yield node
+        node = node.next
+
+
+def can_move(node: Node, to: Node, along: Iterable[Node] = ()) -> bool:
+    """Whether its operands are the same at the later place: nothing on the way takes them, but what moves along."""
+    return not any(reads_memory_of(each, node.all_input_nodes) for each in _between(node, to) if each not in along)
+
+
+def call(graph: Graph, target: Any, *operands: Any, **options: Any) -> Node:
+    """A new node that knows its shape and type."""
+    node = graph.call_function(target, operands, options)
+    torch_private.work_out_value(node)
+    return node

@@ -117,6 +117,7 @@ def _with_findings(run: Run, session: ModelSession) -> Run:
         run = run.noting(profile=profiled.details)
     settings = {name: value for name, value in vars(session.setup).items() if isinstance(value, bool)}
     run = run.noting(settings=settings, trained_share=first.trained_share, loss_scale=first.loss_scale)
+    run = run.noting(rewrites=first.rewrites)
     is_partly_trained = (first.trained_share or 1) < PARTLY_TRAINED
     return run.flagging(host_bound=session.limited_by == "host", partly_trained=is_partly_trained)
 

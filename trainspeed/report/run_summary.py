@@ -134,6 +134,8 @@ def lines(run: Run) -> Iterator[tuple[str, str]]:
     if run.macs is not None:
         note = advice.thop_note(run)
         yield "GMACs", f"{number(run.macs / 1e9)} per {sample([run.row()])}" + (f"  ({note})" if note else "")
+    for index, line in enumerate(run.details.get("rewrites", [])):
+        yield "" if index else "Rewrites", line
     yield from _resources(run)
     yield from _ranks(run)
     yield from _wall_time(run)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.hooks import RemovableHandle
 
 from trainspeed.errors import InputError
 from trainspeed.protocol import Counts, Inspect, Setup
@@ -76,14 +77,15 @@ class Trial:
         self.inputs, self.target = file.batch(samples, size, request.num_classes, device)
         self._values_per_channel: list[int] = []
         self._autocast: dict[str, str] = {}
+        self._hooks: list[RemovableHandle] = []
 
     def watch_layers(self) -> None:
         for layer in self.model.modules():
             if isinstance(layer, _BatchNorm) and layer.training:
                 layer.eval()  # so that one sample can pass
-                layer.register_forward_pre_hook(self._note_batch_norm)
+                self._hooks.append(layer.register_forward_pre_hook(self._note_batch_norm))
             elif isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
-                layer.register_forward_pre_hook(self._note_autocast)
+                self._hooks.append(layer.register_forward_pre_hook(self._note_autocast))
 
     def _note_batch_norm(self, layer: nn.Module, arguments: Any) -> None:
         self._values_per_channel.append(arguments[0].numel() // arguments[0].shape[1])
@@ -112,6 +114,8 @@ class Trial:
 
     def described(self) -> Counts:
         """All but the arithmetic."""
+        for hook in self._hooks:  # They would keep the rewrites from those layers.
+            hook.remove()
         file, inputs = self.file, self.inputs
         weights = [weight for weight in self.model.parameters() if not nn.parameter.is_lazy(weight)]
         tokens = _tokens(inputs, self.target) if file.unit in (None, SEQUENCE) else None

@@ -7,7 +7,7 @@ import warnings
 
 from torch import nn
 
-from trainspeed.accelerate.checkpointing import repeated_blocks
+from trainspeed.accelerate.checkpointing.blocks import repeated_blocks
 from trainspeed.errors import InputError
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

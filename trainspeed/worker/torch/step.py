@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainspeed.accelerate import float8, rewrites
+from trainspeed.accelerate import compiler
 from trainspeed.spec.plan import Plan, Recipe
 from trainspeed.worker.faults import OTHER_SHAPES, NotTrained
 from trainspeed.worker.torch import optimizers, parallel, precision
@@ -69,7 +69,9 @@ class Step:
         if start_file:
             share_start(self.model, tensors((inputs, target)), start_file)
         if recipe.arithmetic.float8:
-            self.model = float8.to_float8(self.model)
+            from trainspeed.accelerate.float8 import to_float8  # It needs torchao.
+
+            to_float8(self.model)
         for name, change in MODEL_CHANGES.items():
             if recipe.has(name):
                 change.apply(self.model)
@@ -106,7 +108,7 @@ class Step:
                 # A scale that grew would overflow now and then, and those steps would skip their update.
                 self.scaler = torch.amp.GradScaler(device.type, growth_interval=NEVER)
         if recipe.has("compile"):
-            options = rewrites.compiler_options(self.model) if recipe.has("rewrite") else None
+            options = compiler.options(self.model) if recipe.has("rewrite") else None
             self.forward = torch.compile(self.forward, dynamic=False, options=options)
         if layout.strategy == "ddp":
             self.forward = replica = parallel.replicate(self.model, self.forward, layout.compression)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from trainspeed.accelerate import checkpointing, rewrites
+from trainspeed.accelerate import compiler, explanation, rewrite
+from trainspeed.spec.plan import Recipe
 
 
 class ModelChange(NamedTuple):
     apply: Callable[[nn.Module], object]
-    # The parts of a model that it would change, for a switch with `needs_in_model`.
-    targets: Callable[[nn.Module], Sized] | None = None
+    # Whether it would change anything in a model, for a switch with `needs_in_model`.
+    finds_work: Callable[[nn.Module], bool] | None = None
 
 
 def channels_last(tensor: Tensor) -> Tensor:
@@ -26,13 +27,32 @@ def _channels_last_weights(model: nn.Module) -> None:
     model._apply(channels_last)  # `model.to` takes one format for images and volumes alike, and fails on the other.
 
 
+_CHECKPOINTING = [rewrite.REWRITES["checkpointing"]]
 MODEL_CHANGES = {
-    "rewrite": ModelChange(rewrites.rewrite, rewrites.candidates),
+    "rewrite": ModelChange(
+        lambda model: rewrite.install(model, rewrite.USUAL),
+        lambda model: bool(rewrite.candidates(model, rewrite.USUAL)) or compiler.has_work_for_passes(model),
+    ),
     "channels_last": ModelChange(_channels_last_weights),
-    "checkpointing": ModelChange(checkpointing.checkpoint_blocks, checkpointing.repeated_blocks),
+    "checkpointing": ModelChange(
+        lambda model: rewrite.install(model, _CHECKPOINTING),
+        lambda model: bool(rewrite.candidates(model, _CHECKPOINTING)),
+    ),
 }
 
 
 def idle(model: nn.Module) -> frozenset[str]:
     """The switches that would find nothing to change."""
-    return frozenset(name for name, change in MODEL_CHANGES.items() if change.targets and not change.targets(model))
+    changes = MODEL_CHANGES.items()
+    return frozenset(name for name, change in changes if change.finds_work and not change.finds_work(model))
+
+
+def explained(model: nn.Module, recipe: Recipe) -> list[str]:
+    """What `accelerate.explain` says, of the rewrites that this recipe asks for."""
+    rows = [*_CHECKPOINTING] if recipe.has("checkpointing") else []
+    if recipe.arithmetic.float8:
+        rows.append(rewrite.REWRITES["float8"])
+    if recipe.has("rewrite"):
+        rows += rewrite.USUAL
+    lines = explanation.of_layers(model, rows) if rows else []
+    return lines + explanation.of_passes(model) if recipe.has("rewrite") and recipe.has("compile") else lines

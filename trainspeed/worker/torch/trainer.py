@@ -17,7 +17,7 @@ from trainspeed.worker import faults
 from trainspeed.worker.faults import NotTrained, PartFailed
 from trainspeed.worker.proof import Proof, require_finite_output
 from trainspeed.worker.timing import time_block
-from trainspeed.worker.torch import devices, parallel
+from trainspeed.worker.torch import devices, parallel, switches
 from trainspeed.worker.torch.batches import tensors
 from trainspeed.worker.torch.evidence import ModelEvidence, spaced_values
 from trainspeed.worker.torch.model_file import ModelFile
@@ -104,6 +104,7 @@ class Trainer:
             peak_memory_bytes=devices.peak_memory(self.device) if has_peak else None,
             spilled=devices.has_spilled(self.device, self.room_bytes),
             weights=spaced_values(self.step.model.parameters(), 64).tolist() if is_replica else [],
+            rewrites=switches.explained(self.step.model, self.plan.recipe),
         )
 
     def alone_step_time(self, steps: int) -> float | None:
@@ -127,9 +128,9 @@ def broken_part(file: ModelFile, plan: Plan, device: torch.device) -> str | None
     only_batch = file.only_batch(workload.batch_size, workload.input_size, workload.num_classes)
     small = plan.alone().with_batch(only_batch or min(workload.batch_size, 2))
 
-    def fails(precision: str, switches: Sequence[str] = ()) -> bool:
+    def fails(precision: str, names: Sequence[str] = ()) -> bool:
         try:
-            Step(file, small.with_recipe(precision, switches), device).run()
+            Step(file, small.with_recipe(precision, names), device).run()
         except Exception:
             return True
         return False

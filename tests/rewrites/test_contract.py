@@ -1,0 +1,198 @@
+"""Every row of the table, in every situation, gives what plain PyTorch gives."""
+
+import contextlib
+import copy
+import functools
+import gc
+import subprocess
+import warnings
+import weakref
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from examples import EXAMPLES
+from harness import DEVICE, HAS_KERNELS, ON_GPU, Compiler, assert_alike, gradients, randomised, small_as_large, weighed
+from helpers import python
+from situations import SITUATIONS
+from torch import distributed
+
+import trainspeed
+from trainspeed.accelerate import rewrite
+
+ALL_EXAMPLES = list(dict.fromkeys(example for row in rewrite.REWRITES for example in EXAMPLES[row]))
+# Compiling takes seconds, so `make test` gives the passes only these. test_passes.py has their own corners.
+QUICK_WHEN_COMPILED = ("plain_use",)
+
+
+@functools.cache
+def built(example):
+    torch.manual_seed(0)
+    return randomised(example.build()).to(DEVICE)
+
+
+class Trial:
+    """One side of a comparison."""
+
+    def __init__(self, example, is_ours, may_round=True):
+        if example.needs_kernels and not HAS_KERNELS:
+            pytest.skip("needs Triton and torch 2.11")
+        self.example, self.is_ours, self.may_round = example, is_ours, may_round
+        self.has_autocast = may_round and (example.needs_autocast or (example.needs_kernels and ON_GPU))
+        self.compiler, self.undo, self.notes = Compiler(), contextlib.ExitStack(), Counter()
+        self.only_evaluates = self.rounds_anyway = False
+
+    def model(self):
+        model = copy.deepcopy(built(self.example))
+        torch.manual_seed(1)
+        return model
+
+    def sample(self, dtype=torch.float32):
+        return torch.randn(self.example.shape).to(DEVICE, dtype).requires_grad_()
+
+    def change(self, model):
+        if not self.is_ours:
+            return model
+        rewrite.install(model, map(rewrite.named, self.example.asks_for))
+        return trainspeed.accelerate(model)
+
+    def call(self, function, x, compiles=True, model=None, then=lambda output: output):
+        def run(x):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=self.has_autocast):
+                return then(function(x))
+
+        if compiles and self.is_ours and self.example.is_compiled:
+            run = self.compiler(run, function if model is None else model)
+        return run(x)
+
+    def train(self, model, x=None, compiles=True):
+        x = self.sample() if x is None else x
+        self.notes.clear()
+        if self.only_evaluates:
+            with torch.no_grad():
+                return self._seen(lambda: {"output": self.call(model, x, compiles)})
+
+        def step():
+            weighed(output := self.call(model, x, compiles)).backward()
+            found = {name: getattr(each, "full_tensor", lambda each=each: each)() for name, each in gradients(model).items()}
+            return {"output": output, "of input": x.grad, "hooks": dict(self.notes), **found}
+
+        return self._seen(step)
+
+    def _seen(self, step):
+        seen = self.outcome(step)
+        return {"raised": seen} if isinstance(seen, type) else seen
+
+    def outcome(self, function):
+        """Its result, or the class of what it raises. The compiler has classes of its own for the same faults."""
+        try:
+            return function()
+        except Exception as error:
+            self.notes["errors"] += 0
+            self.last_error = error
+            return Exception if self.example.is_compiled else type(error)
+
+    def note(self, name):
+        self.notes[name] += 1
+
+    def choices_of_layers(self):
+        """Each by itself, or all at once where each choice would be compiled."""
+        names = [name for name, _ in built(self.example).named_modules()]
+        return [names] if self.example.is_compiled else [[name] for name in names]
+
+    def patched_classes(self):
+        return [type(layer) for layer in built(self.example).modules() if type(layer).forward.__name__ == "<lambda>"]
+
+    def join_group(self):
+        distributed.init_process_group("nccl" if ON_GPU else "gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        self.undo.callback(distributed.destroy_process_group)
+        return distributed.device_mesh.init_device_mesh(DEVICE, (1,))
+
+    def run(self, situation):
+        with self.undo, small_as_large(not self.has_autocast), self.compiler.watching(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return self._seen(lambda: situation(self))
+
+
+@pytest.fixture(autouse=True)
+def on_loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+
+
+def compare(example, situation):
+    plain, ours = Trial(example, False), Trial(example, True)
+    theirs, mine = plain.run(situation), ours.run(situation)
+    if any(name.endswith("raised") for name in mine.keys() - theirs.keys()):
+        raise ours.last_error
+    if "raised" in theirs:
+        pytest.skip(f"plain PyTorch cannot do this either: {str(plain.last_error)[:60]}")
+    rounds = plain.has_autocast or plain.rounds_anyway
+    exact = Trial(example, False, may_round=False).run(situation) if rounds else None
+    assert_alike(mine, theirs, exact, max(example.tolerance, 0.01 if rounds else 0))
+    return ours
+
+
+def _cases():
+    for example in ALL_EXAMPLES:
+        for name in SITUATIONS:
+            is_slow = example.is_compiled and name not in QUICK_WHEN_COMPILED
+            yield pytest.param(example, name, id=f"{example.name}-{name}", marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize(("example", "situation"), list(_cases()))
+def test_it_gives_what_pytorch_gives(example, situation):
+    compare(example, SITUATIONS[situation])
+
+
+@functools.cache
+def passes_that_act_on(example):
+    return compare(example, SITUATIONS["plain_use"]).compiler.acted
+
+
+@pytest.mark.parametrize("row", rewrite.REWRITES.values(), ids=lambda row: row.name)
+def test_each_row_acts_on_its_examples(row):
+    """Or else the test above would hold PyTorch against itself."""
+    for example in EXAMPLES[row.name]:
+        if row.stage:
+            assert row.name in passes_that_act_on(example)
+            continue
+        trial = Trial(example, True)
+        trial.model()
+        with mock.patch.object(row.load(), "forward", wraps=row.load().forward) as forward:
+            for situation in ("plain_use", "deep_copy, after", "saved_whole, after", "shallow_copies", "ddp, before"):
+                forward.reset_mock()
+                trial.run(SITUATIONS[situation])
+                assert forward.called, (example.name, situation)
+
+
+@pytest.mark.parametrize("example", [each for each in ALL_EXAMPLES if not each.is_compiled], ids=lambda each: each.name)
+def test_a_deleted_model_is_freed_at_once(example):
+    trial = Trial(example, True)
+    model = trial.change(trial.model())
+    trial.run(lambda trial, model=model: trial.train(model) and {})
+    gc.collect()
+    weights = [weakref.ref(weight) for weight in model.parameters()]
+    gc.disable()
+    try:
+        del model
+        assert [weight() for weight in weights] == [None] * len(weights)
+    finally:
+        gc.enable()
+
+
+def test_models_saved_whole_train_in_a_new_process(tmp_path):
+    cases, expected = [], []
+    for example in (each for each in ALL_EXAMPLES if not each.is_compiled and (HAS_KERNELS or not each.needs_kernels)):
+        trial = Trial(example, True)
+        torch.save([trial.change(trial.model()), trial.sample(), trial.has_autocast], tmp_path / f"{len(cases)}.pt")
+        cases.append(tmp_path / f"{len(cases)}.pt")
+    code = f"sys.path.insert(0, {str(Path(__file__).parent)!r}); import loading; loading.main(sys.argv[1:])"
+    assert python(code, *cases, stdout=subprocess.PIPE).wait() == 0
+    from loading import trained
+
+    for case in cases:
+        expected = trained(case)
+        assert_alike(torch.load(case.with_suffix(".out")), expected)

@@ -1,0 +1,430 @@
+"""The compiler's passes keep PyTorch's meaning in its corners, and act where they should."""
+
+import copy
+import random
+import subprocess
+from unittest import mock
+
+import pytest
+import torch
+from examples import Images, Language
+from harness import DEVICE, ON_GPU, Compiler, assert_alike, gradients, needs_kernels, randomised, small_as_large, weighed
+from helpers import ROOT, python
+from torch import nn
+from torch.nn.functional import cross_entropy, linear, relu, scaled_dot_product_attention
+from torch.utils.checkpoint import CheckpointPolicy
+from torchvision.models.efficientnet import MBConv, MBConvConfig
+from torchvision.models.resnet import BasicBlock, Bottleneck
+
+import trainspeed
+from trainspeed.accelerate import rewrite, torch_private
+from trainspeed.zoo import gpt2, llama
+
+pytestmark = needs_kernels
+aten = torch.ops.aten
+
+
+def compare(model, sample, call=lambda model, x: model(x), autocast=ON_GPU, only=None, **how):
+    """Compiled with our passes against eager. With `only`, just that pass and no Inductor, which is much quicker."""
+
+    def trained(is_ours, has_autocast):
+        twin, x = copy.deepcopy(model).to(DEVICE), sample.to(DEVICE).detach().requires_grad_()
+
+        def run(x):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=has_autocast):
+                return call(twin, x)
+
+        if is_ours:
+            trainspeed.accelerate(twin)
+            run = torch.compile(run, backend=with_one_pass, fullgraph=True, **how) if only else compiler(run, twin, **how)
+        weighed(output := run(x)).backward()
+        return {"output": output, "of input": x.grad, **gradients(twin)}
+
+    def with_one_pass(module, inputs):
+        from trainspeed.accelerate.compiler import Stage
+
+        Stage([rewrite.named(only)])(module.graph)
+        module.recompile()
+        compiler.graphs.append(module)
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    with small_as_large(not autocast), Compiler().watching() as compiler:
+        ours = trained(True, autocast)
+    assert_alike(ours, trained(False, autocast), trained(False, False), 0.01 if autocast else 1e-4)
+    return compiler
+
+
+# The fused loss.
+
+TARGETS = torch.tensor([0, 199, -100, 5, 64, 7], device=DEVICE)
+IGNORED = torch.full_like(TARGETS, -100)
+CLASS_WEIGHTS = torch.linspace(0, 2, 200, device=DEVICE)
+
+
+def rows(head, x):
+    return head(x).flatten(0, 1).float()
+
+
+def input_changed_later(head, x):
+    hidden = x * 1.0
+    logits = rows(lambda hidden: linear(hidden, head.weight.detach()), hidden)
+    hidden.view(-1).mul_(3)
+    return cross_entropy(logits, TARGETS) + hidden.sum()
+
+
+def bias_changed_later(head, x):
+    bias = head.bias * 1.0
+    logits = rows(lambda x: linear(x, head.weight, bias), x)
+    bias += torch.arange(200, device=DEVICE)
+    return cross_entropy(logits, TARGETS)
+
+
+def targets_changed_in_between(head, x):
+    targets, logits = TARGETS.clone(), rows(head, x)
+    targets[0] = 3
+    return cross_entropy(logits, targets)
+
+
+def loss_without_gradients(head, x):
+    logits = rows(head, x)
+    with torch.no_grad():
+        loss = cross_entropy(logits, TARGETS)
+    return loss * x.sum()
+
+
+# Each loss, and whether it is fused.
+LOSSES = {
+    "mean": (lambda *a: cross_entropy(rows(*a), TARGETS), True),
+    "sum": (lambda *a: 3 * cross_entropy(rows(*a), TARGETS.abs(), ignore_index=5, reduction="sum"), True),
+    "none": (lambda *a: nn.CrossEntropyLoss(reduction="none")(rows(*a), TARGETS).square(), True),
+    "mean of no label": (lambda *a: cross_entropy(rows(*a), IGNORED), True),
+    "sum of no label": (lambda *a: cross_entropy(rows(*a), IGNORED, reduction="sum"), True),
+    "own mean of no label": (lambda *a: cross_entropy(rows(*a), IGNORED, reduction="sum") / (IGNORED > 0).sum(), True),
+    "root of ignored losses": (lambda *a: cross_entropy(rows(*a), TARGETS, reduction="none").sqrt(), True),
+    "targets changed in between": (targets_changed_in_between, True),
+    "empty batch": (lambda head, x: cross_entropy(rows(head, x[:0]), TARGETS[:0]), False),
+    "smoothing": (lambda *a: cross_entropy(rows(*a), TARGETS, label_smoothing=0.1), False),
+    "class weights": (lambda *a: cross_entropy(rows(*a), TARGETS, CLASS_WEIGHTS), False),
+    "older reduction": (lambda *a: cross_entropy(rows(*a), TARGETS, size_average=False), False),
+    "probabilities": (lambda *a: cross_entropy(rows(*a), CLASS_WEIGHTS.expand(6, -1)), False),
+    "fp64": (lambda *a: cross_entropy(rows(*a).double(), TARGETS), False),
+    "second reader": (lambda *a: cross_entropy(logits := rows(*a), TARGETS) + logits.square().mean(), False),
+    "logits changed in place": (lambda *a: cross_entropy(rows(*a).mul_(2), TARGETS), False),
+    "some of the words": (lambda head, x: cross_entropy(head(x)[..., :100].flatten(0, 1), TARGETS % 100), False),
+    "shifted rows": (lambda head, x: cross_entropy(head(x)[:, :-1].reshape(4, -1), TARGETS[:4]), False),
+    "words split over rows": (lambda *a: cross_entropy(rows(*a).view(12, 100), TARGETS.repeat(2) % 100), False),
+    "a bias for each row": (lambda head, x: cross_entropy(linear(x[0], head.weight, head(x[1])), TARGETS[:3]), False),
+    "input changed later": (input_changed_later, False),
+    "bias changed later": (bias_changed_later, False),
+    "loss without gradients": (loss_without_gradients, False),
+}  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore:size_average")
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_loss(name):
+    torch.manual_seed(0)
+    call, is_fused = LOSSES[name]
+    acted = compare(randomised(nn.Linear(16, 200)), torch.randn(2, 3, 16), call, only="fused_loss").acted
+    assert bool(acted) == is_fused
+
+
+@pytest.mark.parametrize("seed", range(12 if ON_GPU else 4))
+def test_the_loss_at_any_shape(seed):
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    words, count = chance.choice([2, 63, 64, 129] + ([16384, 16385, 50257] if ON_GPU else [])), chance.randint(1, 9)
+    head = randomised(nn.Linear(8, words, bias=chance.random() < 0.5))
+    targets = torch.randint(words, (2 * count,), device=DEVICE)[::2]
+
+    loss = nn.CrossEntropyLoss(ignore_index=chance.choice([-100, 0]), reduction=("mean", "sum", "none")[seed % 3])
+
+    def call(head, x):
+        return loss(head(x).float(), targets)
+
+    assert compare(head, 3 * torch.randn(8, count).T, call, only="fused_loss", dynamic=bool(seed % 2)).acted
+
+
+@pytest.mark.skipif(ON_GPU, reason="a failed assertion ends the use of the card; the next test has one of its own")
+@pytest.mark.parametrize("target", [200, -1])
+def test_a_target_that_is_no_word_raises(target):
+    def call(head, x):
+        return cross_entropy(head(x), torch.tensor([target]))
+
+    with pytest.raises(RuntimeError, match="target of cross_entropy is out of bounds"):
+        compare(nn.Linear(16, 200), torch.randn(1, 16), call, only="fused_loss")
+
+
+@pytest.mark.gpu
+def test_a_target_that_is_no_word_stops_a_card_too():
+    code = f"sys.path[:0] = {[str(ROOT / 'tests'), str(ROOT / 'tests' / 'rewrites')]}\nimport test_passes"
+    process = python(f"{code}\ntest_passes.no_word()", stderr=subprocess.PIPE)
+    assert "target of cross_entropy is out of bounds" in process.communicate()[1] and process.returncode
+
+
+def no_word():
+    compare(nn.Linear(16, 200), torch.randn(2, 3, 16), lambda *a: cross_entropy(rows(*a), TARGETS + 1))
+
+
+# The fused BatchNorm.
+
+
+def normalised(outputs=192, momentum=0.3, **options):
+    return nn.Sequential(nn.Conv2d(64, outputs, 1, **{"bias": False} | options), nn.BatchNorm2d(outputs, momentum=momentum))
+
+
+def input_changed_before_the_norm(model, x):
+    images = x * 1.0
+    wide = model[0](images if torch.is_autocast_enabled(DEVICE) else x)  # Autocast keeps a copy for the gradient.
+    images += 1
+    return model[1](wide) + images.sum()
+
+
+def statistics_read_before_the_shortcut(model, x):
+    wide = model(x)
+    return relu(wide + (x.repeat(1, 3, 1, 1) * model[1].running_mean[:, None, None].clone()).to(wide.dtype).contiguous(memory_format=torch.channels_last))
+
+
+def added_to_itself(model, x):
+    return relu((wide := model(x)) + wide)
+
+
+def read_twice(model, x):
+    return relu((wide := model(x)) + x.repeat(1, 3, 1, 1).to(wide.dtype)) * wide
+
+
+def plainly(model, x):
+    return model(x)
+
+
+# The model, how it is called, and how many layers are fused, and of those with a shortcut.
+NORMS = {
+    "bottlenecks": (lambda: nn.Sequential(Bottleneck(64, 64, downsample=normalised(256)), Bottleneck(256, 64)), plainly, (3, 2)),
+    "changed in place": (lambda: nn.Sequential(normalised(), nn.SiLU(True)), plainly, (1, 0)),
+    "read twice": (normalised, read_twice, (1, 0)),
+    "added to itself": (normalised, added_to_itself, (1, 0)),
+    "one norm for both branches": (normalised, lambda model, x: relu(model(x) + model(x.sin())), (2, 0)),
+    "statistics read before the shortcut": (normalised, statistics_read_before_the_shortcut, (1, 0)),
+    "stride": (lambda: normalised(stride=2), plainly, (0, 0)),
+    "evaluation": (lambda: normalised(bias=True).eval(), plainly, (0, 0)),
+    "empty batch": (normalised, lambda model, x: model(x[:0]), (0, 0)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_widening_convolution_and_its_batch_norm(name):
+    torch.manual_seed(0)
+    (build, call, expected), shape = NORMS[name], (33, 14, 14, 64) if ON_GPU else (3, 3, 5, 64)
+    (graph,) = compare(randomised(build()), torch.randn(shape).permute(0, 3, 1, 2) + 1, call, only="fused_batch_norm").graphs
+    fused = [node for node in graph.graph.nodes if "widen_and_normalise" in str(node.target)]
+    assert (len(fused), sum(node.args[4] is not None for node in fused)) == expected
+
+
+def test_a_convolution_whose_input_is_changed_before_its_norm_is_left(monkeypatch):
+    monkeypatch.setattr(rewrite.named("fused_batch_norm").load(), "is_pointwise", lambda _: True)
+    images = torch.randn(3, 3, 5, 64).permute(0, 3, 1, 2)
+    assert not compare(normalised(), images, input_changed_before_the_norm, True, "fused_batch_norm").acted
+
+
+@pytest.mark.parametrize("seed", range(8 if ON_GPU else 2))
+def test_a_widening_convolution_at_any_shape(seed):
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    shape, outputs = (chance.randint(2, 5), chance.randint(2, 9), chance.randint(2, 9), 128), chance.choice([192, 256, 320])
+    sample = torch.randn(shape)[..., :: chance.choice([1, 2])][..., :64]
+    assert compare(randomised(Images(normalised(outputs))), sample, only="fused_batch_norm").acted
+
+
+# Causal masks.
+
+
+def attend(mask_of):
+    def call(model, x):
+        heads = model(x).view(2, 2, 4, 8)
+        return scaled_dot_product_attention(heads, heads.sin(), heads.cos(), attn_mask=mask_of(x))
+
+    return call
+
+
+def lower(_=None, diagonal=0):
+    return torch.ones(4, 4, dtype=torch.bool, device=DEVICE).tril(diagonal)
+
+
+def opened(through):
+    def mask_of(_):
+        through(mask := lower())[0].fill_(True)
+        return mask
+
+    return mask_of
+
+
+GIVEN = lower()
+MASKS = {
+    "causal": (lower, True),
+    "from positions": (lambda _: torch.arange(4, device=DEVICE)[:, None] >= torch.arange(4, device=DEVICE), True),
+    "one more diagonal": (lambda _: lower(diagonal=1), False),
+    "one row for all": (lambda _: lower()[:1], False),
+    "of numbers": (lambda _: lower().float(), False),
+    "changed in place": (opened(lambda mask: mask), False),
+    "changed through a view": (opened(lambda mask: mask.T), False),
+    "made from the input": (lambda x: lower() & (x.sum() < 1e9), False),
+    "given": (lambda _: GIVEN, False),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask(name):
+    torch.manual_seed(0)
+    mask_of, is_dropped = MASKS[name]
+    assert bool(compare(nn.Linear(8, 8), torch.randn(16, 8), attend(mask_of), only="causal_attention").acted) == is_dropped
+
+
+# Sums, casts and scatters, which are rewritten after autograd.
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.bool, torch.float32], ids=str)
+def test_a_sum_of_rows_is_as_exact_as_its_type(dtype):
+    values = (2**30 + torch.randn(2, 32, 32, dtype=torch.float64, device=DEVICE) * 1000).to(torch.int32)
+
+    def total(values):
+        return values.to(dtype).reshape(-1, 32).sum(0, keepdim=True)
+
+    with small_as_large(), Compiler().watching() as compiler:
+        ours = compiler(total, nn.Linear(1, 1).to(DEVICE))(values)
+    torch.testing.assert_close(ours, total(values), atol=0, rtol=1e-6 if dtype == torch.float32 else 0)
+    assert ("bias_gradients" in compiler.acted) == (dtype == torch.float32)
+
+
+def test_the_gradient_of_a_large_weight_from_an_empty_batch_is_zero():
+    assert "fp32_gradients" not in compare(nn.Linear(32, 64), torch.randn(0, 32), autocast=True).acted
+
+
+def test_only_a_norms_own_steps_are_computed_again():
+    """Another factor of the stream may be a buffer that has moved on by the backward pass."""
+
+    def call(model, x):
+        stream = x + model(x)
+        return nn.functional.layer_norm(stream, [32]) + (stream * model.bias).sin()
+
+    with mock.patch.object(norm_inputs := rewrite.named("norm_inputs").load(), "apply", wraps=norm_inputs.apply) as apply:
+        assert "norm_inputs" in compare(nn.Linear(32, 32), torch.randn(64, 32), call).acted
+    again = [node for node in apply.call_args.args[0].nodes if node.meta.get(torch_private.RECOMPUTE) is CheckpointPolicy.MUST_RECOMPUTE]
+    assert again and all(each.op != "placeholder" for node in again for each in node.all_input_nodes)
+
+
+def test_a_pass_that_fails_is_left_out_and_the_training_goes_on(monkeypatch):
+    from trainspeed.accelerate.compiler import Stage
+
+    monkeypatch.setattr(rewrite.named("fused_loss").load(), "apply", lambda graph: 1 / 0)
+    with pytest.warns(UserWarning, match="leaves out its pass 'fused loss': ZeroDivisionError"):
+        Stage([rewrite.named("fused_loss")])(torch.fx.Graph())
+
+
+# What the passes make of whole blocks.
+
+
+class Checkpointed(gpt2.Block):
+    def forward(self, hidden):
+        return torch.utils.checkpoint.checkpoint(super().forward, hidden, use_reentrant=False)
+
+
+def convolutions():
+    blocks = [BasicBlock(8, 8), MBConv(MBConvConfig(4, 3, 1, 8, 8, 1), 0.0, nn.BatchNorm2d)]
+    return Images(*blocks, nn.Conv2d(8, 8, 1), nn.ReLU(True))
+
+
+def kept_sums(forward):
+    sums = [node for node in forward.graph.output_node().args[0][1:] if node.target is aten.add.Tensor]
+    return [node.meta[torch_private.RECOMPUTE].name for node in sums]
+
+
+def test_the_graphs_of_convolutions(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(rewrite.named("depthwise").load(), "accepts", lambda *_: ON_GPU)
+    compiler = compare(convolutions(), torch.randn(4, 8, 8, 8), fullgraph=True)
+    assert {"pointwise_convolution", "relu_gradient", "stored_results", "kernel_names"} <= compiler.acted
+    if not ON_GPU:
+        forward, backward = compiler.graphs
+        assert any(node.meta.get(torch_private.STORE_RESULT) for node in backward.graph.nodes)
+        assert forward.code.count("aten.convolution.default") == 4, "two 3 x 3, the depthwise and the last"
+        assert forward.code.count("aten.relu.default") == 2, "those that follow no BatchNorm"
+        origins = [str(node.meta.get(torch_private.ORIGINAL_OPERATOR)) for node in backward.graph.nodes]
+        named = {origin.removeprefix("aten.").split(".")[0] for origin in origins}
+        assert "native_batch_norm_backward" in named and not named & {"permute", "expand", "view", "as_strided"}
+
+
+def test_the_graphs_of_a_language_model():
+    torch.manual_seed(0)
+    compiler = compare(randomised(Language()), torch.randn(4, 32, 32), autocast=True, fullgraph=True)
+    assert {"norm_inputs", "tied_embedding", "fp32_gradients", "bias_gradients", "rotary_tables"} <= compiler.acted
+    if not ON_GPU:
+        forward, backward = compiler.graphs
+        assert backward.code.count("_product_in_fp32(") == 10, "the gradients of the weights of 1,000 values or more"
+        (scatter,) = (node for node in backward.graph.nodes if "index_put" in str(node.target))
+        assert scatter.args[0].target is not aten.full.default, "it adds to the head's gradient"
+        tables = [node for node in forward.graph.nodes if node.name in ("cos", "sin")]
+        assert [node.meta[torch_private.USE_EAGER_KERNEL] for node in tables] == [True, True]
+        assert "(2, 64, 128)" in backward.code, "the GELU's gradient is made in two bands"
+        assert kept_sums(forward) == ["MUST_SAVE"] * 4, "each norm's input, once"
+
+
+def test_a_checkpointed_block_keeps_no_stream():
+    torch.manual_seed(0)
+    acted = compare(randomised(Checkpointed(32, 2)), torch.randn(4, 32, 32), autocast=True, fullgraph=True).acted
+    assert "bias_gradients" in acted and "norm_inputs" not in acted
+
+
+@pytest.mark.gpu
+def test_no_kernel_computes_a_rotary_table_again():
+    from torch._inductor.utils import run_and_get_code
+
+    def turned(heads):
+        angles = llama.rotation_angles(llama.SHAPES["llama_1b"], 32, heads.device)
+        return llama.rotate(heads, angles.cos(), angles.sin())
+
+    heads, options = torch.randn(2, 32, 4, 64).cuda(), trainspeed.accelerate.compiler_options(nn.Linear(1, 1).cuda())
+    result, (code,) = run_and_get_code(torch.compile(turned, options=options), heads)
+    torch.testing.assert_close(result, turned(heads), atol=1e-4, rtol=0)
+    assert "tl.load" in code and "math.cos" not in code
+
+
+def test_an_8_bit_product_keeps_its_operands_layout_and_seeks_a_scale_once():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from trainspeed.accelerate import float8_scales, fp32_gradients, nodes
+
+    def product(x):
+        scale, again = x.abs().max(), x.view(-1, 64).abs().max()
+        rows = (x.view(-1, 64) / scale).to(torch.float8_e4m3fn)
+        return torch._scaled_mm(rows, rows.T, scale, again, None, None, torch.bfloat16).float()
+
+    x = torch.randn(2, 16, 64, device=DEVICE)
+    module = make_fx(product, {aten._to_copy.default: lambda x, dtype: nodes.CAST(x, dtype)}, "fake")(x)
+    with small_as_large():
+        float8_scales.apply(module.graph)
+        fp32_gradients.apply(module.graph)
+    module.recompile()
+    torch.testing.assert_close(module(x), product(x), rtol=0.01, atol=0)
+    assert [node.args[0].op for node in nodes.calls(module.graph, aten.abs.default)] == ["placeholder"] * 2
+    (result,) = module.graph.output_node().all_input_nodes
+    assert result.target is aten._scaled_mm.default
+    assert [operand.stride() for operand in result.meta["eager_input_vals"][0][:2]] == [(64, 1), (1, 64)]
+
+
+@pytest.mark.gpu
+def test_gradients_in_fp8_are_as_exact_as_the_eager_ones():
+    """The feed-forward weights are large enough for every pass."""
+    pytest.importorskip("torchao")
+    from trainspeed.accelerate.float8 import to_float8
+
+    torch.manual_seed(0)
+    shape = llama.Shape(1, 1024, 4096, 8, 8, True, 1)
+    model, sample, results = llama.Block(shape).cuda(), torch.randn(16, 256, 1024).cuda(), []
+    angles, eager = llama.rotation_angles(shape, 256, sample.device), to_float8(copy.deepcopy(model))
+    ours = trainspeed.accelerate(copy.deepcopy(eager))
+    for each in (model, eager, torch.compile(ours, options=trainspeed.accelerate.compiler_options(ours))):
+        with torch.autocast("cuda", torch.bfloat16, enabled=each is not model):
+            each(sample, angles.cos(), angles.sin()).square().mean().backward()
+        results.append([parameter.grad for parameter in each.parameters()])
+    for exact, eager, compiled in zip(*results, strict=True):
+        assert (compiled - exact).norm() < 1.5 * (eager - exact).norm() < exact.norm()

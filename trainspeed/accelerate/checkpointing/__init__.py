@@ -1,0 +1,66 @@
+"""Activation checkpointing: a repeated block keeps only its input, and runs again in the backward pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from trainspeed.accelerate import rewrite, torch_private
+from trainspeed.accelerate.checkpointing import compiled_buffers, recomputation
+from trainspeed.accelerate.checkpointing.blocks import repeated_blocks
+
+# Hooks that are written to run twice: those of FSDP, weight norms and pruning, and transformers' for its outputs.
+HOOKS_THAT_MAY_REPEAT = ("torch.", "transformers.utils.output_capturing")
+ALLOWING_SIDE_EFFECTS = torch_private.allowing_side_effects()
+
+
+def layers(model: nn.Module) -> list[nn.Module]:
+    """A block that an earlier call found stays one, even if adapters have since made others look repeated."""
+    found = repeated_blocks(model)
+    earlier = [layer for layer in model.modules() if rewrite.installed_in(layer) is rewrite.REWRITES["checkpointing"]]
+    covered = {inner for block in earlier for inner in block.modules()}
+    return earlier + [block for block in found if covered.isdisjoint(block.modules())]
+
+
+def obstacle(block: nn.Module) -> str | None:
+    if torch.compiler.is_compiling():  # The compiler repeats operations, and no Python.
+        return None
+    # The block's own hooks are outside its forward, and run once.
+    hooks = [hook for layer in block.modules() if layer is not block for hook in torch_private.hooks_on(layer)]
+    for hook in (*hooks, *torch_private.hooks_on_all_modules()):
+        if not str(getattr(hook, "__module__", None)).startswith(HOOKS_THAT_MAY_REPEAT):
+            return "holds a layer with a hook, which would run twice"
+    return None
+
+
+def accepts(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return torch.is_grad_enabled()
+
+
+def forward(block: nn.Module, written: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_compiling():
+        return recomputation.run(block, written, args, kwargs)
+
+    def run() -> Any:
+        if not torch.compiler.is_compiling():  # The compiler could not trace the block, and has left it to Python.
+            return written(*args, **kwargs) if obstacle(block) else recomputation.run(block, written, args, kwargs)
+        if ALLOWING_SIDE_EFFECTS is None:
+            return written(*args, **kwargs)
+        return ALLOWING_SIDE_EFFECTS(lambda: written(*args, **kwargs))
+
+    lent = compiled_buffers.lend_copies(block)
+    result = checkpoint(run, use_reentrant=False)
+    compiled_buffers.take_back(lent)
+    return result
+
+
+def why_last_call_was_left(block: nn.Module) -> str | None:
+    return recomputation.WHY_KEPT.get(block)
+
+
+def checkpoint_blocks(model: rewrite.Model) -> rewrite.Model:
+    """In place."""
+    return rewrite.install(model, [rewrite.REWRITES["checkpointing"]])

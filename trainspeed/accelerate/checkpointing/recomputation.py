@@ -1,0 +1,164 @@
+"""Runs a block, drops what it saved for the backward pass, and makes that again when it is needed.
+
+torch.utils.checkpoint decides to drop before the block has run. We decide afterwards, so a block that turns out to
+overwrite a weight or an argument simply keeps what it saved.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from trainspeed.accelerate import torch_private
+from trainspeed.accelerate.checkpointing.snapshot import Snapshot, UnknownArgument
+
+ATTENTION_KERNELS = {
+    SDPBackend.MATH: cuda.math_sdp_enabled,
+    SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled,
+}
+OTHER_WORK = (
+    "A checkpointed block did other work when it ran again, so it depends on something outside itself and its"
+    " arguments that has changed since. Turn checkpointing off."
+)
+# The blocks that kept all that they saved in their last call.
+WHY_KEPT: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+
+
+def _random_states(devices: set[torch.device]) -> list[Callable[[], object]]:
+    """For each global generator, a function that sets it back to where it now is."""
+    states: list[tuple[Any, ...]] = [(torch.set_rng_state, torch.get_rng_state()), (random.setstate, random.getstate())]
+    if numpy := sys.modules.get("numpy"):
+        states.append((numpy.random.set_state, numpy.random.get_state()))
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            module = getattr(torch, device.type)
+            states.append((module.set_rng_state, module.get_rng_state(device), device))
+    return [lambda state=state: state[0](*state[1:]) for state in states]  # type: ignore[misc]
+
+
+class _Settings:
+    """What surrounds the first pass, and may have ended by the second."""
+
+    def __init__(self, devices: set[torch.device]) -> None:
+        self._devices, self._random = devices, _random_states(devices)
+        kinds = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)})
+        self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
+        self._attention = [kernel for kernel, is_on in ATTENTION_KERNELS.items() if is_on()]
+        self._default_device = torch.empty(0).device
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for set_latest in _random_states(self._devices):
+                stack.callback(set_latest)
+            for set_earlier in self._random:
+                set_earlier()
+            for kind, dtype, is_on in self._autocast:
+                if is_on or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, is_on, cache_enabled=False))
+            if self._attention != [kernel for kernel, is_on in ATTENTION_KERNELS.items() if is_on()]:
+                stack.enter_context(sdpa_kernel(self._attention))
+            if self._default_device != torch.empty(0).device:
+                stack.enter_context(self._default_device)
+            with torch.enable_grad(), torch_private.outside_vmap():
+                yield
+
+
+class _Saved:
+    """What autograd holds in place of one saved tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.form = _form(tensor)
+        self.hold(tensor)
+
+    def hold(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor.detach()
+        self._version = torch_private.version(tensor)
+
+    def is_overwritten(self) -> bool:
+        return self.tensor is not None and torch_private.version(self.tensor) != self._version
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return (None if tensor.is_nested else tensor.shape), tensor.dtype, tensor.device
+
+
+class _HasAll(BaseException):
+    """Ends the second pass early. It is no Exception, so that a block's own `except` lets it through."""
+
+
+class _Recomputation:
+    def __init__(self, written: Callable[..., Any], snapshot: Snapshot) -> None:
+        self._written, self._snapshot = written, snapshot
+        self._settings = _Settings({tensor.device for tensor in snapshot.tensors})
+        self._saved: list[weakref.ref[_Saved]] = []
+        self._has_dropped = False
+
+    def pack(self, tensor: Tensor) -> _Saved:
+        saved = _Saved(tensor)
+        self._saved.append(weakref.ref(saved))
+        return saved
+
+    def drop_if_safe(self) -> bool:
+        alive = [saved for reference in self._saved if (saved := reference())]
+        self._has_dropped = self._snapshot.is_intact() and not any(saved.is_overwritten() for saved in alive)
+        for saved in alive if self._has_dropped else []:
+            saved.tensor = None
+        return self._has_dropped
+
+    def unpack(self, saved: _Saved) -> Tensor:
+        if saved.tensor is None:
+            self._run_again()
+        if saved.is_overwritten():  # Autograd leaves this check to whoever holds its tensors.
+            raise RuntimeError("A tensor that the backward pass needs has been modified by an inplace operation.")
+        tensor = saved.tensor
+        assert tensor is not None
+        if self._has_dropped:
+            saved.tensor = None
+        return tensor
+
+    def _run_again(self) -> None:
+        waiting = self._saved[::-1]
+
+        def fill(tensor: Tensor) -> Tensor:
+            if saved := waiting.pop()():
+                if saved.form != _form(tensor):
+                    raise RuntimeError(OTHER_WORK)
+                saved.hold(tensor)
+            if not waiting:
+                raise _HasAll
+            return tensor.detach()
+
+        with self._settings.restored(), self._snapshot.restored() as (args, kwargs):
+            with contextlib.suppress(_HasAll), saved_tensors_hooks(fill, lambda tensor: tensor):
+                self._written(*args, **kwargs)
+        if waiting:
+            raise RuntimeError(OTHER_WORK)
+
+
+@torch.compiler.disable  # Compiled code would save other tensors than the second pass does.
+def run(block: nn.Module, written: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    WHY_KEPT.pop(block, None)
+    try:
+        recomputation = _Recomputation(written, Snapshot(block, args, kwargs))
+    except UnknownArgument as unknown:
+        WHY_KEPT[block] = f"was last called with a {unknown}, which we cannot copy"
+    if block in WHY_KEPT:
+        return written(*args, **kwargs)
+    with saved_tensors_hooks(recomputation.pack, recomputation.unpack):
+        result = written(*args, **kwargs)
+    if not recomputation.drop_if_safe():
+        WHY_KEPT[block] = "overwrote a weight or an argument in its last call"
+    return result
