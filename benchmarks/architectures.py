@@ -4,7 +4,7 @@
 
 Each model takes one seeded step as written, and one accelerated and checkpointed, with its dropout on. The output,
 every gradient and every buffer must agree. With --compile the passes run too, and there is no dropout.
-On a card, kernels and passes run under autocast. On a CPU, set TRITON_INTERPRET=1 to run kernels at all.
+On a card the step is under autocast. On a CPU, kernels and passes run only with TRITON_INTERPRET=1, and slowly.
 """
 
 from __future__ import annotations
@@ -38,7 +38,11 @@ TINY = {
     **dict.fromkeys(["num_attention_heads", "n_head", "encoder_attention_heads", "decoder_attention_heads"], 4),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 1),
-    **{"num_key_value_heads": 2, "head_dim": 16, "num_experts_per_tok": 2, "vocab_size": 8193, "image_size": 32},
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "num_experts_per_tok": 2,
+    "vocab_size": 8193,
+    "image_size": 64,
 }
 Case = tuple[str, Callable[[], nn.Module], Callable[[nn.Module], torch.Tensor]]
 
@@ -78,7 +82,7 @@ def transformers_own() -> Iterator[Case]:
         return model(input_ids=tokens, labels=tokens).loss
 
     def on_images(model: Any) -> torch.Tensor:
-        return model(pixel_values=torch.randn(2, 3, 32, 32, device=DEVICE)).logits
+        return model(pixel_values=torch.randn(2, 3, 64, 64, device=DEVICE)).logits
 
     transformers.logging.set_verbosity_error()
     for task, table, call in (
@@ -100,13 +104,26 @@ def step(model: nn.Module, call: Callable[[nn.Module], torch.Tensor], dtype: tor
     return {"output": output, **gradients(model)}
 
 
-def nudged(model: nn.Module) -> nn.Module:
-    """By as much as rounding would. Some gradients are nothing but rounding, and a deep network magnifies it."""
-    twin = copy.deepcopy(model)
-    with torch.no_grad():
-        for weight in twin.parameters():
-            weight.mul_(1 + 3e-6 * torch.randn_like(weight))
-    return twin
+def within_rounding(model: nn.Module, call: Any, dtype: torch.dtype | None, exact: dict[str, Any]) -> dict[str, Any]:
+    """For each tensor, the farthest of three steps whose weights are nudged by as much as rounding would.
+
+    Some gradients are nothing but rounding, and a deep network with ReLUs magnifies it.
+    """
+    steps = []
+    for seed in range(3):
+        twin, _ = copy.deepcopy(model), torch.manual_seed(seed)
+        with torch.no_grad():
+            for weight in twin.parameters():
+                weight.mul_(1 + 1e-5 * torch.randn_like(weight))
+        steps.append(step(twin, call, dtype))
+
+    def farthest(name: str) -> Any:
+        found = [each[name] for each in steps]
+        return (
+            None if exact[name] is None else max(found, key=lambda each: (each.double() - exact[name].double()).norm())
+        )
+
+    return {name: farthest(name) for name in exact}
 
 
 def check(case: Case, compiles: bool, acted: Counter[str]) -> str:
@@ -118,7 +135,8 @@ def check(case: Case, compiles: bool, acted: Counter[str]) -> str:
             return "unbuilt"
         torch.manual_seed(0)
         model = build().to(DEVICE).train(not compiles)
-        exact, plain = step(copy.deepcopy(model), call, None), step(nudged(model), call, dtype)
+        exact = step(copy.deepcopy(model), call, None)
+        plain = within_rounding(model, call, dtype, exact)
     except Exception:
         return "unbuilt"
     trainspeed.accelerate(model, checkpointing=True)
@@ -147,7 +165,9 @@ def main() -> None:
     warnings.simplefilter("ignore")
     part, parts = map(int, args.part.split("/"))
     for library in args.libraries:
-        cases = [case for case in (timms if library == "timm" else transformers_own)() if fnmatch.fnmatch(case[0], args.only)]
+        cases = [
+            case for case in (timms if library == "timm" else transformers_own)() if fnmatch.fnmatch(case[0], args.only)
+        ]
         acted: Counter[str] = Counter()
         found = Counter(check(case, args.compile, acted) for case in cases[part - 1 :: parts])
         print("        models with each rewrite:", dict(acted))

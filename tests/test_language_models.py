@@ -1,6 +1,5 @@
 """GPT-2, the Llamas and Hugging Face's models. None of this needs a network."""
 
-import copy
 import dataclasses
 import sys
 
@@ -8,7 +7,6 @@ import pytest
 import torch
 from helpers import AMPERE, counted, make_run, planner, trained
 
-import trainspeed
 from trainspeed import Config, InputError
 from trainspeed.compare import cards
 from trainspeed.results.store import Store

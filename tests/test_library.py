@@ -105,5 +105,6 @@ def test_load_runs_takes_the_filters_of_plot(db):
 def test_accelerate_keeps_the_state_dict_and_the_results():
     model, images = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ReLU()), torch.randn(2, 3, 9, 9)
     keys, expected = list(model.state_dict()), model(images)
-    assert trainspeed.accelerate(model) is model and "changed stem: 0" in trainspeed.accelerate.explain(model)
+    assert trainspeed.accelerate(model) is model
+    assert ("changed stem: 0" in trainspeed.accelerate.explain(model)) == (torch.__version__ >= "2.7")
     assert list(model.state_dict()) == keys and torch.allclose(model(images), expected, atol=1e-6)

@@ -72,7 +72,11 @@ class Language(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.shape, self.words, self.head = llama.Shape(1, 32, 64, 2, 1, True, 1), nn.Embedding(48, 32), nn.Linear(32, 48)
+        self.shape, self.words, self.head = (
+            llama.Shape(1, 32, 64, 2, 1, True, 1),
+            nn.Embedding(48, 32),
+            nn.Linear(32, 48),
+        )
         self.rotary, self.biased = llama.Block(self.shape), gpt2.Block(32, 2)
         self.head.weight = self.words.weight
 
@@ -90,7 +94,7 @@ class Classifier(nn.Module):
 
     def forward(self, x):
         targets = torch.arange(x.shape[0] * x.shape[1], device=x.device) ** 2 % 100
-        return functional.cross_entropy(self.head(x).flatten(0, 1).float(), targets, ignore_index=4)
+        return functional.cross_entropy(self.head(x).flatten(0, 1).to(x.dtype), targets, ignore_index=4)
 
 
 class Images(nn.Sequential):
@@ -115,7 +119,9 @@ def bottleneck():
 
 
 def separable():
-    return Images(nn.Conv2d(6, 6, 3, groups=6, bias=False), nn.Conv2d(6, 16, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU(True))
+    return Images(
+        nn.Conv2d(6, 6, 3, groups=6, bias=False), nn.Conv2d(6, 16, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU(True)
+    )
 
 
 def wide_pair():
@@ -128,23 +134,38 @@ IN_FP8 = {"asks_for": ("float8",), "tolerance": 0.15}
 LANGUAGE = [Example("language", Language, (2, 32, 32), **COMPILED, needs_autocast=True)]
 SEPARABLE = [Example("separable", separable, (4, 8, 8, 6), **COMPILED)]
 EXAMPLES = {
-    "checkpointing": [Example("blocks", lambda: nn.Sequential(Moving(), Moving()), (4, 8), asks_for=("checkpointing",))],
+    "checkpointing": [
+        Example("blocks", lambda: nn.Sequential(Moving(), Moving()), (4, 8), asks_for=("checkpointing",))
+    ],
     "float8": [Example("float8", wide_pair, (2, 3, 512), **IN_FP8)],
     "stem": [Example("stem", lambda: nn.Sequential(nn.Conv2d(3, 5, 3, 2, 1)), (2, 3, 7, 8))],
-    "pooling": [Example("pooling", lambda: nn.Sequential(nn.Conv2d(2, 3, 1), nn.MaxPool2d(3, 2, 1)), (2, 2, 4, 4), True)],
+    "pooling": [
+        Example("pooling", lambda: nn.Sequential(nn.Conv2d(2, 3, 1), nn.MaxPool2d(3, 2, 1)), (2, 2, 4, 4), True)
+    ],
     "depthwise": [Example("depthwise", lambda: nn.Sequential(nn.Conv2d(8, 8, 3, 2, 1, groups=8)), (2, 8, 3, 4), True)],
     "self_attention": [Example("attention", Attending, (2, 5, 12))],
     "window_attention": [
-        Example("torchvision's swin", lambda: nn.Sequential(ShiftedWindowAttention(16, [2, 2], [1, 1], 1)), (2, 2, 4, 16), True),
+        Example(
+            "torchvision's swin",
+            lambda: nn.Sequential(ShiftedWindowAttention(16, [2, 2], [1, 1], 1)),
+            (2, 2, 4, 16),
+            True,
+        ),
         Example("timm's swin", timms_window, (1, 4, 4, 16), True),
     ],
     "class_token": [
-        Example("torchvision's vit", lambda: torchvision.models.VisionTransformer(8, 4, 1, 3, 12, 24, num_classes=3), (2, 3, 8, 8)),
+        Example(
+            "torchvision's vit",
+            lambda: torchvision.models.VisionTransformer(8, 4, 1, 3, 12, 24, num_classes=3),
+            (2, 3, 8, 8),
+        ),
         Example("timm's vit", timms_vit, (4, 3, 8, 8)),
     ],
     "vocabulary": [Example("vocabulary", lambda: nn.Sequential(nn.Linear(4, 8193)), (2, 3, 4))],
     "default_loss": [Example("gpt2", lambda: Decoder("gpt2", n_positions=8), (2, 5, 32))],
-    "causal_attention": [Example("llama", lambda: Decoder("llama", intermediate_size=32, num_key_value_heads=2), (2, 8, 32), **COMPILED)],
+    "causal_attention": [
+        Example("llama", lambda: Decoder("llama", intermediate_size=32, num_key_value_heads=2), (2, 8, 32), **COMPILED)
+    ],
     "fused_loss": [Example("classifier", Classifier, (2, 3, 16), **COMPILED)],
     "fused_batch_norm": [Example("bottleneck", bottleneck, (3, 4, 4, 64), **COMPILED)],
     "relu_gradient": SEPARABLE,
@@ -157,4 +178,4 @@ EXAMPLES = {
     "stored_results": SEPARABLE,
     "rotary_tables": LANGUAGE,
     "kernel_names": SEPARABLE,
-}  # fmt: skip
+}

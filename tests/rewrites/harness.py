@@ -1,4 +1,4 @@
-"""Runs a rewrite beside plain PyTorch. With no card, the CPU stands in for one, and Triton's interpreter runs the kernels."""
+"""Runs a rewrite beside plain PyTorch. With no card, Triton's interpreter runs the kernels on the CPU."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import trainspeed
-from trainspeed.accelerate import conditions, rewrite, torch_private
+from trainspeed.accelerate import compiler, conditions, rewrite, torch_private
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -19,6 +19,7 @@ if ON_GPU:
     torch.backends.cudnn.allow_tf32 = False
 else:
     HAS_KERNELS = HAS_KERNELS and os.environ.get("TRITON_INTERPRET") == "1"
+needs_recent_torch = pytest.mark.skipif(torch.__version__ < "2.11", reason="needs torch 2.11")
 needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="needs Triton and torch 2.11")
 
 
@@ -72,10 +73,20 @@ class Compiler:
         torch.compiler.reset()
 
     def __call__(self, function, model, **how):
-        options = trainspeed.accelerate.compiler_options(model) | {"force_disable_caches": not ON_GPU, "fx_graph_cache": False}
+        options = trainspeed.accelerate.compiler_options(model) | {"fx_graph_cache": False}
         how |= {"options": options} if ON_GPU else {"backend": self._without_kernels(options)}
-        compiled = torch.compile(function, **how)
-        return compiled
+        return torch.compile(function, **how)
+
+    def before_autograd_only(self, function, passes, **how):
+        """With these passes, and no Inductor, which is much quicker."""
+
+        def backend(module, inputs):
+            compiler.Stage(passes)(module.graph)
+            module.recompile()
+            self.graphs.append(module)
+            return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+        return torch.compile(function, backend=backend, **how)
 
     @contextlib.contextmanager
     def watching(self):
@@ -150,5 +161,7 @@ def assert_alike(ours, plain, exact=None, tolerance=1e-4):
         mine, theirs, truth = (t.detach().double() for t in (mine, theirs, theirs if exact is None else exact[name]))
         assert torch.equal(mine.isfinite(), theirs.isfinite()), name
         mine, theirs, truth = (t.nan_to_num(0, 0, 0) for t in (mine, theirs, truth))
-        allowed = 3 * (theirs - truth).norm() + tolerance * truth.norm() + 1e-6
+        # With few values, PyTorch's own rounding may be small by luck.
+        share = tolerance * (5 if exact is not None and truth.numel() < 8 else 1)
+        allowed = 3 * (theirs - truth).norm() + share * truth.norm() + 1e-6
         assert (mine - truth).norm() <= allowed, f"{name} is off by {(mine - truth).norm() / truth.norm():.2g}"

@@ -56,7 +56,9 @@ def disturbed(result):
         return (disturbed(result[0]), *result[1:])
     if not (isinstance(result, torch.Tensor) and result.is_floating_point()):
         return result
-    return (0.8 * result + 0.3 * result.flip(tuple(range(result.dim()))) if result.dim() else 1.5 * result).to(result.dtype)
+    return (0.8 * result + 0.3 * result.flip(tuple(range(result.dim()))) if result.dim() else 1.5 * result).to(
+        result.dtype
+    )
 
 
 def disturbing(function):
@@ -69,7 +71,11 @@ def disturbing(function):
 @situation
 def plain_use(trial):
     model = trial.change(trial.model())
-    return {"keys": list(model.state_dict()), "classes": [type(layer) for layer in model.modules()], **trial.train(model)}
+    return {
+        "keys": list(model.state_dict()),
+        "classes": [type(layer) for layer in model.modules()],
+        **trial.train(model),
+    }
 
 
 @situation
@@ -318,15 +324,18 @@ def batched_gradients(trial):
     return {"of input": torch.autograd.grad(output, x, several, is_grads_batched=True)[0]}
 
 
-def _transformed(trial, transform):
+def _transformed(trial, transform, compiles=True):
     model, x = trial.change(trial.model()).eval(), trial.sample().detach()
     with sdpa_kernel(SDPBackend.MATH):
-        return {"result": trial.call(lambda x: transform(model, x), x, model=model)}
+        return {"result": trial.call(lambda x: transform(model, x), x, compiles, model)}
+
+
+# The compiler itself fails on the tangents of most models. test_passes.py has one that it takes.
 
 
 @situation
 def func_jvp(trial):
-    return _transformed(trial, lambda model, x: torch.func.jvp(model, (x,), (x.sin(),))[1])
+    return _transformed(trial, lambda model, x: torch.func.jvp(model, (x,), (x.sin(),))[1], compiles=False)
 
 
 @situation
@@ -345,7 +354,7 @@ def dual_numbers(trial):
         with forward_ad.dual_level():
             return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.sin()))).tangent
 
-    return _transformed(trial, tangent)
+    return _transformed(trial, tangent, compiles=False)
 
 
 @situation
@@ -372,14 +381,19 @@ def accelerator_prepare(trial, model):
     accelerate = pytest.importorskip("accelerate")
     trial.undo.callback(accelerate.state.AcceleratorState._reset_state, True)
     trial.rounds_anyway = True
-    return accelerate.Accelerator(mixed_precision="bf16" if trial.may_round else "no", cpu=DEVICE == "cpu").prepare(model)
+    return accelerate.Accelerator(mixed_precision="bf16" if trial.may_round else "no", cpu=DEVICE == "cpu").prepare(
+        model
+    )
 
 
 @situation
 def accelerator_prepare_and_unwrap(trial):
     accelerate = pytest.importorskip("accelerate")
     trial.undo.callback(accelerate.state.AcceleratorState._reset_state, True)
-    accelerator, model = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu"), trial.change(trial.model())
+    accelerator, model = (
+        accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu"),
+        trial.change(trial.model()),
+    )
     signatures = [str(inspect.signature(layer.forward)) for layer in accelerator.prepare(model).modules()]
     return {"signatures": signatures, **trial.train(accelerator.unwrap_model(model, keep_fp32_wrapper=False))}
 
@@ -387,7 +401,7 @@ def accelerator_prepare_and_unwrap(trial):
 @in_either_order
 def device_map(trial, model):
     accelerate = pytest.importorskip("accelerate")
-    places = {name: 0 if DEVICE == "cuda" else "cpu" for name in model.state_dict()}
+    places = dict.fromkeys(model.state_dict(), 0 if DEVICE == "cuda" else "cpu")
     return accelerate.dispatch_model(model, places, force_hooks=True, main_device=DEVICE)
 
 
@@ -405,7 +419,9 @@ def ddp(trial, model):
 
 @in_either_order
 def fsdp2(trial, model):
-    fully_shard = getattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard", None) or pytest.skip("needs 2.6")
+    fully_shard = getattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard", None) or pytest.skip(
+        "needs 2.6"
+    )
     mesh = trial.join_group()
     for layer in model.children():
         if list(layer.children()) and not isinstance(layer, nn.ModuleList):
@@ -467,13 +483,30 @@ def forward_outlives_its_model(trial):
     return {"output": output, "of input": x.grad}
 
 
+def _compiled(trial, function, **how):
+    torch.compiler.reset()
+    return lambda x: trial.call(torch.compile(function, backend="aot_eager", **how), x, compiles=False)
+
+
 @situation
 def compiled_whole(trial):
+    model, x = trial.change(trial.model()).eval(), trial.sample()
+    weighed(output := _compiled(trial, model, fullgraph=trial.is_ours)(x)).backward()
+    return {"output": output, "of input": x.grad, **gradients(model)}
+
+
+@situation
+def compiled_under_a_function_mode(trial):
     model = trial.change(trial.model()).eval()
-    torch.compiler.reset()
-    if trial.is_ours:
-        model.compile(backend="aot_eager", fullgraph=True)
-    return trial.train(model, compiles=False)
+    with DisturbingMode():
+        return {"output": _compiled(trial, model)(trial.sample())}
+
+
+@situation
+def compiled_around_func_grad(trial):
+    model, x = trial.change(trial.model()).eval(), trial.sample().detach()
+    with sdpa_kernel(SDPBackend.MATH):
+        return {"of input": _compiled(trial, torch.func.grad(lambda x: weighed(model(x))))(x)}
 
 
 @situation
@@ -492,7 +525,8 @@ def traced_or_exported(trial):
         if isinstance(made, type):
             seen[name] = "fails"
         else:
-            seen |= {name: made(x), f"{name} needs us": "trainspeed." in str(getattr(made, "inlined_graph", made.graph))}
+            seen |= {
+                name: made(x),
+                f"{name} needs us": "trainspeed." in str(getattr(made, "inlined_graph", made.graph)),
+            }
     return seen
-
-

@@ -232,6 +232,7 @@ WORK = {
     "every random generator": (drawing, True),
     "a list that it is given": (collecting, True),
     "a tensor that it is given": (overwriting_an_argument, False),
+    "a counter that it is given": (lambda _, hidden, shared: hidden * shared["count"].add_(1).clone(), True),
     "an argument that cannot be copied": (locking, False),
 }
 
@@ -239,7 +240,7 @@ WORK = {
 def two_steps(model, lock=None):
     torch.manual_seed(0), random.seed(0), numpy.random.seed(0), RUNS.clear()
     for _ in range(2):
-        shared = {"losses": [], "mask": torch.ones(8, device=DEVICE), "lock": lock}
+        shared = {"losses": [], "mask": torch.ones(8, device=DEVICE), "count": torch.ones(()), "lock": lock}
         hidden = torch.randn(4, 8, device=DEVICE)
         for block in (*model, model[0]):
             hidden += block(hidden, shared)  # Its input is overwritten afterwards.
@@ -279,7 +280,10 @@ def test_the_second_pass_has_the_settings_of_the_first():
 
 
 def test_an_argument_that_is_overwritten_later_is_an_error_only_if_the_block_reads_it():
-    model, other = checkpoint_blocks(nn.Sequential(*(Block(lambda _, x, *more: x + more[0]) for _ in "ab"))), torch.ones(8)
+    model, other = (
+        checkpoint_blocks(nn.Sequential(*(Block(lambda _, x, *more: x + more[0]) for _ in "ab"))),
+        torch.ones(8),
+    )
     harmless, harmful = (model[0](torch.randn(4, 8), *more).sum() for more in ((1, other), (other, 1)))
     other += 1
     harmless.backward()

@@ -13,15 +13,27 @@ from unittest import mock
 
 import pytest
 import torch
-from examples import EXAMPLES
-from harness import DEVICE, HAS_KERNELS, ON_GPU, Compiler, assert_alike, gradients, randomised, small_as_large, weighed
+from harness import (
+    DEVICE,
+    HAS_KERNELS,
+    ON_GPU,
+    Compiler,
+    assert_alike,
+    gradients,
+    needs_recent_torch,
+    randomised,
+    small_as_large,
+    weighed,
+)
 from helpers import python
 from situations import SITUATIONS
 from torch import distributed
 
 import trainspeed
-from trainspeed.accelerate import rewrite
+from examples import EXAMPLES
+from trainspeed.accelerate import rewrite, torch_private
 
+pytestmark = needs_recent_torch
 ALL_EXAMPLES = list(dict.fromkeys(example for row in rewrite.REWRITES for example in EXAMPLES[row]))
 # Compiling takes seconds, so `make test` gives the passes only these. test_passes.py has their own corners.
 QUICK_WHEN_COMPILED = ("plain_use",)
@@ -76,7 +88,9 @@ class Trial:
 
         def step():
             weighed(output := self.call(model, x, compiles)).backward()
-            found = {name: getattr(each, "full_tensor", lambda each=each: each)() for name, each in gradients(model).items()}
+            found = {
+                name: getattr(each, "full_tensor", lambda each=each: each)() for name, each in gradients(model).items()
+            }
             return {"output": output, "of input": x.grad, "hooks": dict(self.notes), **found}
 
         return self._seen(step)
@@ -90,7 +104,6 @@ class Trial:
         try:
             return function()
         except Exception as error:
-            self.notes["errors"] += 0
             self.last_error = error
             return Exception if self.example.is_compiled else type(error)
 
@@ -106,11 +119,14 @@ class Trial:
         return [type(layer) for layer in built(self.example).modules() if type(layer).forward.__name__ == "<lambda>"]
 
     def join_group(self):
-        distributed.init_process_group("nccl" if ON_GPU else "gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        distributed.init_process_group(
+            "nccl" if ON_GPU else "gloo", store=distributed.HashStore(), rank=0, world_size=1
+        )
         self.undo.callback(distributed.destroy_process_group)
         return distributed.device_mesh.init_device_mesh(DEVICE, (1,))
 
     def run(self, situation):
+        assert torch_private.runs_plainly(), "an earlier test has left a transform on"
         with self.undo, small_as_large(not self.has_autocast), self.compiler.watching(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return self._seen(lambda: situation(self))
@@ -166,6 +182,21 @@ def test_each_row_acts_on_its_examples(row):
                 forward.reset_mock()
                 trial.run(SITUATIONS[situation])
                 assert forward.called, (example.name, situation)
+        ours, plain = traced(trial, trial.change(trial.model())), traced(trial, trial.model())
+        assert ours.count("and the next graph") == 1 and (ours != plain or row.name == "default_loss"), "when compiled"
+
+
+def traced(trial, model):
+    calls = []
+
+    def backend(module, inputs):
+        calls.extend(str(node.target) for node in module.graph.nodes if node.op.startswith("call"))
+        calls.append("and the next graph")
+        return module.forward
+
+    torch.compiler.reset()
+    trial.run(lambda _: trial.call(torch.compile(model, backend=backend), trial.sample()))
+    return calls
 
 
 @pytest.mark.parametrize("example", [each for each in ALL_EXAMPLES if not each.is_compiled], ids=lambda each: each.name)
@@ -184,7 +215,7 @@ def test_a_deleted_model_is_freed_at_once(example):
 
 
 def test_models_saved_whole_train_in_a_new_process(tmp_path):
-    cases, expected = [], []
+    cases = []
     for example in (each for each in ALL_EXAMPLES if not each.is_compiled and (HAS_KERNELS or not each.needs_kernels)):
         trial = Trial(example, True)
         torch.save([trial.change(trial.model()), trial.sample(), trial.has_autocast], tmp_path / f"{len(cases)}.pt")

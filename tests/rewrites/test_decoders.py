@@ -4,19 +4,48 @@ import copy
 
 import pytest
 import torch
-from harness import DEVICE, Compiler, assert_alike, gradients, needs_kernels, small_as_large, weighed
+from harness import (
+    DEVICE,
+    Compiler,
+    assert_alike,
+    gradients,
+    needs_kernels,
+    needs_recent_torch,
+    small_as_large,
+    weighed,
+)
 
 import trainspeed
 
+pytestmark = needs_recent_torch
 transformers = pytest.importorskip("transformers")
-KINDS = ["gpt2", "gpt_neox", "llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "phi", "phi3", "olmo2", "granite"]
+KINDS = [
+    "gpt2",
+    "gpt_neox",
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "phi",
+    "phi3",
+    "olmo2",
+    "granite",
+]
 TOKENS = torch.randint(3, 8193, (2, 6), generator=torch.Generator().manual_seed(0)).to(DEVICE)
 PADDING = (torch.arange(12).view(2, 6) > 1).to(DEVICE)
 PACKING = (torch.arange(6)[None] % 3).to(DEVICE)
 
 
 def pair(kind, checkpointing=True, **settings):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "head_dim": 8,
+    }
     sizes |= {"num_key_value_heads": 2, "vocab_size": 8193, "sliding_window": None, "initializer_range": 0.2}
     tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)
     torch.manual_seed(0)

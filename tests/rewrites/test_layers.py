@@ -8,16 +8,27 @@ from unittest import mock
 
 import pytest
 import torch
-from examples import timms_vit
-from harness import DEVICE, ON_GPU, assert_alike, gradients, needs_kernels, randomised, small_as_large, weighed
+from harness import (
+    DEVICE,
+    ON_GPU,
+    assert_alike,
+    gradients,
+    needs_kernels,
+    needs_recent_torch,
+    randomised,
+    small_as_large,
+    weighed,
+)
 from torch import nn
 from torchvision.models import VisionTransformer
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 import trainspeed
+from examples import timms_vit
 from trainspeed.accelerate import conditions, rewrite
 from trainspeed.errors import InputError
 
+pytestmark = needs_recent_torch
 SEEDS = range(24 if ON_GPU else 8)
 # The interpreter has no bf16.
 HALVES = [torch.bfloat16, torch.float16] if ON_GPU else [None]
@@ -52,7 +63,9 @@ def assert_same(row, layer, sample, call=lambda layer, x: layer(x), autocast=Non
 @pytest.mark.parametrize("seed", range(40))
 def test_stem(seed):
     chance = random.Random(seed)
-    size, stride, padding = chance.choice([(7, 2, 3), (3, 2, 1), (3, 2, 0), (11, 4, 2), (4, 4, 0), (14, 14, 0), (2, 2, 3)])
+    size, stride, padding = chance.choice(
+        [(7, 2, 3), (3, 2, 1), (3, 2, 0), (11, 4, 2), (4, 4, 0), (14, 14, 0), (2, 2, 3)]
+    )
     torch.manual_seed(seed)
     layer = nn.Conv2d(chance.randint(1, 4), chance.choice([1, 5]), size, stride, padding, bias=chance.random() < 0.5)
     layer.to(memory_format=chance.choice([torch.contiguous_format, torch.channels_last]))
@@ -102,7 +115,9 @@ def test_window_attention(seed, monkeypatch):
         sizes = {"window_size": 4, "shift_size": chance.choice([0, 2]), "mlp_ratio": 1}
         layer = swin.SwinTransformerBlock(heads * depth, (4 * across[0], 4 * across[1]), heads, **sizes)
     shape = (chance.randint(1, 5), window[0] * across[0], window[1] * across[1], heads * depth)
-    assert_same("window_attention", randomised(layer), images_with_any_strides(chance, shape), autocast=chance.choice(HALVES))
+    assert_same(
+        "window_attention", randomised(layer), images_with_any_strides(chance, shape), autocast=chance.choice(HALVES)
+    )
 
 
 @needs_kernels
@@ -154,7 +169,9 @@ def small_vit(library, **options):
     ],
 )
 def test_other_vits_keep_their_last_block(library, options):
-    assert_same("class_token", randomised(small_vit(library, **options)), torch.randn(2, 3, 8, 8, device=DEVICE), is_taken=False)
+    assert_same(
+        "class_token", randomised(small_vit(library, **options)), torch.randn(2, 3, 8, 8, device=DEVICE), is_taken=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -187,8 +204,14 @@ def test_float8_is_torchaos(rows):
     from trainspeed.accelerate.float8 import to_float8
 
     torch.manual_seed(0)
-    plain, x, results = randomised(nn.Sequential(nn.Linear(512, 528))).to(DEVICE), torch.randn(rows, 512, device=DEVICE), []
-    theirs = float8.convert_to_float8_training(copy.deepcopy(plain), config=float8.Float8LinearConfig(pad_inner_dim=True))
+    plain, x, results = (
+        randomised(nn.Sequential(nn.Linear(512, 528))).to(DEVICE),
+        torch.randn(rows, 512, device=DEVICE),
+        [],
+    )
+    theirs = float8.convert_to_float8_training(
+        copy.deepcopy(plain), config=float8.Float8LinearConfig(pad_inner_dim=True)
+    )
     for model in (to_float8(plain), theirs):
         weighed(output := model(each := x.clone().requires_grad_())).backward()
         results.append({"output": output, "of input": each.grad, **gradients(model)})

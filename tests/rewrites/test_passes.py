@@ -7,16 +7,26 @@ from unittest import mock
 
 import pytest
 import torch
-from examples import Images, Language
-from harness import DEVICE, ON_GPU, Compiler, assert_alike, gradients, needs_kernels, randomised, small_as_large, weighed
+from harness import (
+    DEVICE,
+    ON_GPU,
+    Compiler,
+    assert_alike,
+    gradients,
+    needs_kernels,
+    randomised,
+    small_as_large,
+    weighed,
+)
 from helpers import ROOT, python
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.functional import cross_entropy, linear, relu, scaled_dot_product_attention
-from torch.utils.checkpoint import CheckpointPolicy
 from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 import trainspeed
+from examples import Images, Language
 from trainspeed.accelerate import rewrite, torch_private
 from trainspeed.zoo import gpt2, llama
 
@@ -25,7 +35,7 @@ aten = torch.ops.aten
 
 
 def compare(model, sample, call=lambda model, x: model(x), autocast=ON_GPU, only=None, **how):
-    """Compiled with our passes against eager. With `only`, just that pass and no Inductor, which is much quicker."""
+    """Compiled with our passes against eager."""
 
     def trained(is_ours, has_autocast):
         twin, x = copy.deepcopy(model).to(DEVICE), sample.to(DEVICE).detach().requires_grad_()
@@ -34,19 +44,12 @@ def compare(model, sample, call=lambda model, x: model(x), autocast=ON_GPU, only
             with torch.autocast(DEVICE, torch.bfloat16, enabled=has_autocast):
                 return call(twin, x)
 
-        if is_ours:
-            trainspeed.accelerate(twin)
-            run = torch.compile(run, backend=with_one_pass, fullgraph=True, **how) if only else compiler(run, twin, **how)
+        if is_ours and only:
+            run = compiler.before_autograd_only(run, [rewrite.named(only)], fullgraph=True, **how)
+        elif is_ours:
+            run = compiler(run, trainspeed.accelerate(twin), **how)
         weighed(output := run(x)).backward()
         return {"output": output, "of input": x.grad, **gradients(twin)}
-
-    def with_one_pass(module, inputs):
-        from trainspeed.accelerate.compiler import Stage
-
-        Stage([rewrite.named(only)])(module.graph)
-        module.recompile()
-        compiler.graphs.append(module)
-        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
 
     with small_as_large(not autocast), Compiler().watching() as compiler:
         ours = trained(True, autocast)
@@ -117,7 +120,7 @@ LOSSES = {
     "input changed later": (input_changed_later, False),
     "bias changed later": (bias_changed_later, False),
     "loss without gradients": (loss_without_gradients, False),
-}  # fmt: skip
+}
 
 
 @pytest.mark.filterwarnings("ignore:size_average")
@@ -145,6 +148,30 @@ def test_the_loss_at_any_shape(seed):
     assert compare(head, 3 * torch.randn(8, count).T, call, only="fused_loss", dynamic=bool(seed % 2)).acted
 
 
+def by_jvp(loss_of, x):
+    return torch.func.jvp(loss_of, (x,), (x.sin(),))[1]
+
+
+def by_dual_numbers(loss_of, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(loss_of(forward_ad.make_dual(x, x.sin()))).tangent
+
+
+@pytest.mark.parametrize("tangent", [by_jvp, by_dual_numbers])
+def test_a_graph_with_tangents_is_left(tangent):
+    from trainspeed.accelerate import nodes
+
+    head, x, verdicts = nn.Linear(16, 200).to(DEVICE), torch.randn(6, 16, device=DEVICE), []
+
+    def backend(module, inputs):
+        verdicts.append(nodes.has_only_usual_derivatives(module.graph))
+        return lambda *_: [x] * len(module.graph.output_node().args[0])
+
+    torch.compiler.reset()
+    torch.compile(lambda: tangent(lambda x: cross_entropy(head(x), TARGETS), x), backend=backend, fullgraph=True)()
+    assert verdicts == [False]
+
+
 @pytest.mark.skipif(ON_GPU, reason="a failed assertion ends the use of the card; the next test has one of its own")
 @pytest.mark.parametrize("target", [200, -1])
 def test_a_target_that_is_no_word_raises(target):
@@ -170,7 +197,9 @@ def no_word():
 
 
 def normalised(outputs=192, momentum=0.3, **options):
-    return nn.Sequential(nn.Conv2d(64, outputs, 1, **{"bias": False} | options), nn.BatchNorm2d(outputs, momentum=momentum))
+    return nn.Sequential(
+        nn.Conv2d(64, outputs, 1, **{"bias": False} | options), nn.BatchNorm2d(outputs, momentum=momentum)
+    )
 
 
 def input_changed_before_the_norm(model, x):
@@ -182,7 +211,12 @@ def input_changed_before_the_norm(model, x):
 
 def statistics_read_before_the_shortcut(model, x):
     wide = model(x)
-    return relu(wide + (x.repeat(1, 3, 1, 1) * model[1].running_mean[:, None, None].clone()).to(wide.dtype).contiguous(memory_format=torch.channels_last))
+    return relu(
+        wide
+        + (x.repeat(1, 3, 1, 1) * model[1].running_mean[:, None, None].clone())
+        .to(wide.dtype)
+        .contiguous(memory_format=torch.channels_last)
+    )
 
 
 def added_to_itself(model, x):
@@ -199,7 +233,11 @@ def plainly(model, x):
 
 # The model, how it is called, and how many layers are fused, and of those with a shortcut.
 NORMS = {
-    "bottlenecks": (lambda: nn.Sequential(Bottleneck(64, 64, downsample=normalised(256)), Bottleneck(256, 64)), plainly, (3, 2)),
+    "bottlenecks": (
+        lambda: nn.Sequential(Bottleneck(64, 64, downsample=normalised(256)), Bottleneck(256, 64)),
+        plainly,
+        (3, 2),
+    ),
     "changed in place": (lambda: nn.Sequential(normalised(), nn.SiLU(True)), plainly, (1, 0)),
     "read twice": (normalised, read_twice, (1, 0)),
     "added to itself": (normalised, added_to_itself, (1, 0)),
@@ -208,14 +246,16 @@ NORMS = {
     "stride": (lambda: normalised(stride=2), plainly, (0, 0)),
     "evaluation": (lambda: normalised(bias=True).eval(), plainly, (0, 0)),
     "empty batch": (normalised, lambda model, x: model(x[:0]), (0, 0)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", NORMS)
 def test_a_widening_convolution_and_its_batch_norm(name):
     torch.manual_seed(0)
     (build, call, expected), shape = NORMS[name], (33, 14, 14, 64) if ON_GPU else (3, 3, 5, 64)
-    (graph,) = compare(randomised(build()), torch.randn(shape).permute(0, 3, 1, 2) + 1, call, only="fused_batch_norm").graphs
+    (graph,) = compare(
+        randomised(build()), torch.randn(shape).permute(0, 3, 1, 2) + 1, call, only="fused_batch_norm"
+    ).graphs
     fused = [node for node in graph.graph.nodes if "widen_and_normalise" in str(node.target)]
     assert (len(fused), sum(node.args[4] is not None for node in fused)) == expected
 
@@ -230,7 +270,10 @@ def test_a_convolution_whose_input_is_changed_before_its_norm_is_left(monkeypatc
 def test_a_widening_convolution_at_any_shape(seed):
     chance = random.Random(seed)
     torch.manual_seed(seed)
-    shape, outputs = (chance.randint(2, 5), chance.randint(2, 9), chance.randint(2, 9), 128), chance.choice([192, 256, 320])
+    shape, outputs = (
+        (chance.randint(2, 5), chance.randint(2, 9), chance.randint(2, 9), 128),
+        chance.choice([192, 256, 320]),
+    )
     sample = torch.randn(shape)[..., :: chance.choice([1, 2])][..., :64]
     assert compare(randomised(Images(normalised(outputs))), sample, only="fused_batch_norm").acted
 
@@ -276,7 +319,9 @@ MASKS = {
 def test_a_mask(name):
     torch.manual_seed(0)
     mask_of, is_dropped = MASKS[name]
-    assert bool(compare(nn.Linear(8, 8), torch.randn(16, 8), attend(mask_of), only="causal_attention").acted) == is_dropped
+    assert (
+        bool(compare(nn.Linear(8, 8), torch.randn(16, 8), attend(mask_of), only="causal_attention").acted) == is_dropped
+    )
 
 
 # Sums, casts and scatters, which are rewritten after autograd.
@@ -306,9 +351,15 @@ def test_only_a_norms_own_steps_are_computed_again():
         stream = x + model(x)
         return nn.functional.layer_norm(stream, [32]) + (stream * model.bias).sin()
 
-    with mock.patch.object(norm_inputs := rewrite.named("norm_inputs").load(), "apply", wraps=norm_inputs.apply) as apply:
+    with mock.patch.object(
+        norm_inputs := rewrite.named("norm_inputs").load(), "apply", wraps=norm_inputs.apply
+    ) as apply:
         assert "norm_inputs" in compare(nn.Linear(32, 32), torch.randn(64, 32), call).acted
-    again = [node for node in apply.call_args.args[0].nodes if node.meta.get(torch_private.RECOMPUTE) is CheckpointPolicy.MUST_RECOMPUTE]
+    again = [
+        node
+        for node in apply.call_args.args[0].nodes
+        if "MUST_RECOMPUTE" in str(node.meta.get(torch_private.RECOMPUTE))
+    ]
     assert again and all(each.op != "placeholder" for node in again for each in node.all_input_nodes)
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
-from harness import HAS_KERNELS, needs_kernels, small_as_large
+from harness import HAS_KERNELS, needs_kernels, needs_recent_torch, small_as_large
 from torch import nn
 
 import trainspeed
 from trainspeed.accelerate import compiler, rewrite, torch_private
 
+pytestmark = needs_recent_torch
 FOLDER = Path(rewrite.__file__).parent
 
 
@@ -31,7 +32,9 @@ def stem():
 @needs_kernels
 def test_this_pytorch_has_all_that_the_rewrites_need():
     assert torch_private.first_missing(torch_private.CHECKS) is None and torch_private.allowing_side_effects()
-    assert {row.name: row.why_off() for row in rewrite.REWRITES.values() if row.why_off() and row.name != "float8"} == {}
+    assert {
+        row.name: row.why_off() for row in rewrite.REWRITES.values() if row.why_off() and row.name != "float8"
+    } == {}
     assert None not in (torch_private.FLOAT8_PRODUCT, torch_private.MASKED_SCATTER, torch_private.UNCHECKED_SCATTER)
 
 
@@ -54,7 +57,9 @@ def test_pytorch_reads_the_marks_that_we_leave(key, file):
 
 def _private_names(tree):
     ours = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-    ours |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    ours |= {
+        node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    }
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and node.attr not in ours:
             yield node.attr

@@ -25,6 +25,7 @@ PURE = (
     *(operator.and_, operator.or_, operator.invert, operator.eq, operator.ne),
     *(operator.le, operator.lt, operator.ge, operator.gt),
     *(torch.arange, torch.ones, torch.diff, torch.tril, torch.triu),
+    *("__eq__", "__ne__", "__le__", "__lt__", "__ge__", "__gt__", "__and__", "__or__"),
     *("unsqueeze", "expand", "view", "reshape", "to", "bool", "float", "cumsum", "new_ones", "tril", "triu"),
 )
 NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
@@ -80,7 +81,9 @@ def _is_causal(mask: Node, outer: dict[Node, Node], graphs: list[Graph]) -> bool
             function: Any = getattr(Tensor, step.target) if isinstance(step.target, str) else step.target
             results[step] = function(*args, **kwargs)
         seen = results[mask]
-        return torch.equal(seen, torch.ones(seen.shape[-2:], dtype=torch.bool, device=seen.device).tril().expand_as(seen))
+        return torch.equal(
+            seen, torch.ones(seen.shape[-2:], dtype=torch.bool, device=seen.device).tril().expand_as(seen)
+        )
 
 
 def _mask_of(node: Node, outer: dict[Node, Node]) -> Node | None:
@@ -114,9 +117,9 @@ def _drop_mask(node: Node) -> None:
     args, options = node.args, dict(node.kwargs) | {"attn_mask": None, "is_causal": True}
     keys, values = (_before_repeating(each, node) for each in node.args[1:])
     # Only the kernels for 16 bits can share keys, and only up to this depth.
-    if keys and values and value(keys).shape == value(values).shape and value(keys).shape[-1] <= 256:
-        if nodes.trains_in_bf16(node) and value(node.args[0]).shape == value(node.args[1]).shape:
-            args, options = (node.args[0], keys, values), options | {"enable_gqa": True}
+    can_share = keys and values and value(keys).shape == value(values).shape and value(keys).shape[-1] <= 256
+    if can_share and nodes.trains_in_bf16(node) and value(node.args[0]).shape == value(node.args[1]).shape:
+        args, options = (node.args[0], keys, values), options | {"enable_gqa": True}
     node.args, node.kwargs = args, options
 
 

@@ -91,7 +91,7 @@ def has_work_for_passes(model: nn.Module) -> bool:
             return True
         if isinstance(layer, nn.Linear) and layer.out_features >= FEWEST_WORDS:
             return True
-        if isinstance(layer, nn.Conv2d) and layer.bias is None and not nn.parameter.is_lazy(layer.weight):
-            if widening.widens(layer.weight):
-                return True
+        is_bare = isinstance(layer, nn.Conv2d) and layer.bias is None and not nn.parameter.is_lazy(layer.weight)
+        if is_bare and widening.widens(layer.weight):
+            return True
     return False

@@ -27,7 +27,7 @@ class Known(NamedTuple):
     uses: str | None = None
 
 
-@torch.compiler.assume_constant_result
+@torch_private.constant_when_compiled
 def full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
@@ -44,7 +44,7 @@ def _library_of(function: Any) -> str | None:
     return function.__globals__.get("__name__", "").partition(".")[0] if inspect.isfunction(function) else None
 
 
-@torch.compiler.assume_constant_result
+@torch_private.constant_when_compiled
 def is_original(function: Any, library: str, uses: str | None = None) -> bool:
     """Whether it and the functions that it calls by name are the library's or PyTorch's, and use only these names."""
     if not inspect.isfunction(function) or _library_of(function) not in (library, "torch"):
@@ -107,7 +107,7 @@ def is_on_ampere(tensor: Tensor) -> bool:
     return tensor.is_cuda and _runs_kernels(tensor.device.index)
 
 
-@torch.compiler.assume_constant_result
+@torch_private.constant_when_compiled
 def _runs_kernels(index: int) -> bool:
     is_ampere = bool(torch.version.cuda) and torch.cuda.get_device_capability(index)[0] >= 8
     return is_ampere and torch.__version__ >= "2.11" and _triton_starts()

@@ -60,4 +60,6 @@ def of_passes(model: nn.Module) -> list[str]:
 
 def lines(model: nn.Module) -> list[str]:
     in_use = {rewrite.installed_in(layer) for layer in model.modules()}
-    return of_layers(model, [row for row in rewrite.OF_LAYERS if row in in_use or not row.only_if_asked]) + of_passes(model)
+    return of_layers(model, [row for row in rewrite.OF_LAYERS if row in in_use or not row.only_if_asked]) + of_passes(
+        model
+    )

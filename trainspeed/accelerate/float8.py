@@ -58,7 +58,7 @@ def obstacle(layer: Any) -> str | None:
     return conditions.why_unknown(layer, KNOWN)
 
 
-@torch.compiler.assume_constant_result
+@torch_private.constant_when_compiled
 def _has_float8(kind: str, index: int | None) -> bool:
     if kind == "cuda":  # ROCm gives the MI300 as 9.4.
         return torch.cuda.get_device_capability(index) >= ((9, 4) if torch.version.hip else (8, 9))

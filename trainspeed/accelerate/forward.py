@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from trainspeed.accelerate import torch_private
@@ -63,6 +64,9 @@ class Forward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(self.layer(), args, kwargs)
 
+    if not torch_private.TRACES_OUR_CHECKS:
+        __call__ = torch.compiler.disable(__call__)
+
     def _run(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         written, code = self._written(layer), self.code
         is_known = code is not None and torch_private.runs_plainly() and code.obstacle(layer) is None
@@ -112,7 +116,7 @@ class Forward:
     def reduce_layer(self, protocol: int) -> Any:
         """For pickle and `copy`. Unlike the others, `copy.copy` would not copy this forward by itself."""
         layer = self.layer()
-        recipe = type(layer).__reduce_ex__(layer, protocol)
+        recipe = type(layer).__reduce_ex__(layer, protocol)  # type: ignore[call-arg]
         if self._is_alone() and len(recipe) > 2 and isinstance(recipe[2], dict):
             return _blank_layer, (type(layer), self.rewrite), _without_ours(recipe[2])
         return recipe

@@ -1,4 +1,4 @@
-"""A ReLU's gradient reads its output. Taken from the input, it reads nothing that the BatchNorm's before it does not."""
+"""A ReLU's gradient reads its output. Taken from the input, it reads nothing that its BatchNorm's does not."""
 
 from __future__ import annotations
 

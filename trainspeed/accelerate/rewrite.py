@@ -102,7 +102,8 @@ def named(name: str) -> Rewrite:
 def _loaded(rewrite: Rewrite) -> tuple[Any, str | None]:
     """Its module, or else the reason why it is off."""
     common = ("passes",) if rewrite.stage else ("hooks", "transforms", "replicas")
-    if missing := torch_private.first_missing([*common, *rewrite.needs]):
+    pays_only_compiled = () if rewrite.only_if_asked else ("compiler",)
+    if missing := torch_private.first_missing([*common, *pays_only_compiled, *rewrite.needs]):
         return None, f"this PyTorch does not have the {missing} that we know"
     try:
         return import_module(f"trainspeed.accelerate.{rewrite.name}"), None

@@ -38,7 +38,7 @@ def obstacle(layer: Any) -> str | None:
     return "is not batch-first, or has keys and values of other sizes or added ones"
 
 
-def has_plain_weights(layer: Any, tokens: Any) -> bool:
+def _has_plain_weights(layer: Any, tokens: Any) -> bool:
     weights = (layer.in_proj_weight, layer.in_proj_bias, layer.out_proj.weight, layer.out_proj.bias)
     return conditions.are_plain(tokens, *weights) and tokens.dim() == 3
 
@@ -50,8 +50,8 @@ def accepts(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     for name, value in kwargs.items():
         if name not in by_name and not any(value is usual for usual in OPTIONS.get(name, ())):
             return False
-    query, key, value = (*args, *[kwargs.get(name) for name in by_name])
-    return query is key and key is value and has_plain_weights(layer, query)
+    inputs = [*args, *[kwargs.get(name) for name in by_name]]
+    return inputs[0] is inputs[1] and inputs[1] is inputs[2] and _has_plain_weights(layer, inputs[0])
 
 
 def forward(layer: Any, written: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, None]:
@@ -60,11 +60,5 @@ def forward(layer: Any, written: Any, args: tuple[Any, ...], kwargs: dict[str, A
     dropout = layer.dropout if layer.training else 0.0
     attended = functional.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
     output = functional.linear(attended.transpose(1, 2).flatten(2), layer.out_proj.weight, layer.out_proj.bias)
-    if FAITHFUL or not torch.compiler.is_compiling():
-        # PyTorch's result is sequence-first in memory. A `view` may count on that, and dropout's masks follow it.
-        output = output.transpose(0, 1).contiguous().transpose(0, 1)
-    return output, None
-
-
-import os
-FAITHFUL = not os.environ.get("UNFAITHFUL")
+    # PyTorch's result is sequence-first in memory. A `view` may count on that, and dropout's masks follow it.
+    return output.transpose(0, 1).contiguous().transpose(0, 1), None

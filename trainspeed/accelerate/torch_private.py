@@ -8,13 +8,25 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.fx import Node
 from torch.nn.modules import module as all_modules
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# An older PyTorch's compiler cannot trace what we check at each call.
+TRACES_OUR_CHECKS = torch.__version__ >= "2.7"
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """The compiler calls it once as it traces, and keeps the result among the user's globals under its name."""
+    function.__code__ = function.__code__.replace(co_name=f"_trainspeed_{function.__name__}")
+    function.__name__ = function.__code__.co_name
+    return torch.compiler.assume_constant_result(function)
+
 
 # Hooks on modules.
 
@@ -58,19 +70,28 @@ BEFORE_SCRIPTING = "__prepare_scriptable__"
 # What changes the meaning of PyTorch's operations, or records them.
 
 
-def _modes() -> list[Any]:
-    modes = [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
-    return modes + [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
+def _function_modes() -> list[Any]:
+    return [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
+
+
+def _dispatch_modes() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
+
+
+@constant_when_compiled  # The compiler enters these as it traces, and traces again if they change.
+def _is_transformed() -> bool:
+    is_recorded = torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)()
+    return is_recorded or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def runs_plainly() -> bool:
     """Outside torch.func, forward-mode derivatives, tracing and export, and under no mode but a default device."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing():
+    if _is_transformed():
         return False
-    if torch.compiler.is_dynamo_compiling():  # It applies the modes itself, to what it has traced.
-        return not (hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting())
+    # The compiler leaves all code under a dispatch mode to Python.
+    modes = _function_modes() if torch.compiler.is_dynamo_compiling() else _function_modes() + _dispatch_modes()
     # Our own modes only watch.
-    return all(type(mode).__module__.startswith(("torch.utils._device", "trainspeed.")) for mode in _modes())
+    return all(type(mode).__module__.startswith(("torch.utils._device", "trainspeed.")) for mode in modes)
 
 
 def needs_plain_backward(gradient: Tensor) -> bool:
@@ -92,8 +113,13 @@ def _knows_transforms() -> bool:
     with outside_vmap():
         needs_plain_backward(torch.zeros(1, device="cpu"))
     with torch.device("cpu"):
-        sees_mode = any("Device" in type(m).__name__ for m in _modes())
-    return sees_mode and isinstance(forward_ad._current_level, int) and isinstance(runs_plainly(), bool)
+        sees_mode = any("Device" in type(m).__name__ for m in _function_modes())
+    return (
+        sees_mode
+        and isinstance(forward_ad._current_level, int)
+        and isinstance(_dispatch_modes(), list)
+        and isinstance(runs_plainly(), bool)
+    )
 
 
 # Changes in place.
@@ -112,7 +138,9 @@ def _versions_grow() -> bool:
 
 def allowing_side_effects() -> Callable[..., Any] | None:
     """`it(function, *args)` lets a compiled checkpoint change objects outside it, in its first pass only."""
-    return getattr(import_module("torch._dynamo.utils"), "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    return getattr(
+        import_module("torch._dynamo.utils"), "_disable_side_effect_safety_checks_for_current_subtracer", None
+    )
 
 
 # The compiler's options.
@@ -177,7 +205,6 @@ def harmless_state_changes() -> tuple[Any, ...]:
     autocast = torch.amp.autocast_mode
     return (
         *(autocast._enter_autocast, autocast._exit_autocast, torch._C._set_grad_enabled),
-        torch._C._are_functorch_transforms_active,
         *(torch._C._log_api_usage_once, torch._assert, torch._check, torch.ops.aten._assert_scalar.default),
     )
 
@@ -211,13 +238,16 @@ RECOMPUTE, CHECKPOINT_NUMBER = "recompute", "ac_graph_id"
 
 
 def _has_storing_rules() -> bool:
-    return all(isinstance(compiler_option(name), int | None) for name in (MOST_READS, MOST_READS_WITH_INPUTS, MOST_OPERATIONS))
+    return all(
+        isinstance(compiler_option(name), int | None) for name in (MOST_READS, MOST_READS_WITH_INPUTS, MOST_OPERATIONS)
+    )
 
 
 CHECKS: dict[str, Callable[[], object]] = {
     "hooks": _knows_all_hooks,
     "transforms": _knows_transforms,
     "replicas": lambda: isinstance(getattr(nn.Identity(), REPLICATE)(), nn.Identity),
+    "compiler": lambda: TRACES_OUR_CHECKS,
     "versions": _versions_grow,
     "passes": _takes_passes,
     "real tensors": lambda: isinstance(with_real_tensors(), contextlib.AbstractContextManager),

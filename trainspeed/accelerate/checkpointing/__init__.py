@@ -14,7 +14,8 @@ from trainspeed.accelerate.checkpointing.blocks import repeated_blocks
 
 # Hooks that are written to run twice: those of FSDP, weight norms and pruning, and transformers' for its outputs.
 HOOKS_THAT_MAY_REPEAT = ("torch.", "transformers.utils.output_capturing")
-ALLOWING_SIDE_EFFECTS = torch_private.allowing_side_effects()
+# In PyTorch 2.7 and others before 2.11, a compiled checkpoint updates a BatchNorm's statistics twice.
+ALLOWING_SIDE_EFFECTS = torch_private.allowing_side_effects() if torch.__version__ >= "2.11" else None
 
 
 def layers(model: nn.Module) -> list[nn.Module]:
@@ -40,15 +41,18 @@ def accepts(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return torch.is_grad_enabled()
 
 
+@torch.compiler.disable  # Compiled code would save other tensors than the second pass does.
+def _in_python(block: nn.Module, written: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return written(*args, **kwargs) if obstacle(block) else recomputation.run(block, written, args, kwargs)
+
+
 def forward(block: nn.Module, written: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not torch.compiler.is_compiling():
-        return recomputation.run(block, written, args, kwargs)
+    if not torch.compiler.is_compiling() or ALLOWING_SIDE_EFFECTS is None:
+        return _in_python(block, written, args, kwargs)
 
     def run() -> Any:
-        if not torch.compiler.is_compiling():  # The compiler could not trace the block, and has left it to Python.
-            return written(*args, **kwargs) if obstacle(block) else recomputation.run(block, written, args, kwargs)
-        if ALLOWING_SIDE_EFFECTS is None:
-            return written(*args, **kwargs)
+        if not torch.compiler.is_compiling():  # The compiler could not trace the block.
+            return _in_python(block, written, args, kwargs)
         return ALLOWING_SIDE_EFFECTS(lambda: written(*args, **kwargs))
 
     lent = compiled_buffers.lend_copies(block)

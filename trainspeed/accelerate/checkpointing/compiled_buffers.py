@@ -3,8 +3,6 @@
 The compiler's second pass reads the graph's inputs again, and by then a buffer has its new values.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 

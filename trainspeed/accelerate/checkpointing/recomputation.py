@@ -141,14 +141,17 @@ class _Recomputation:
                 raise _HasAll
             return tensor.detach()
 
-        with self._settings.restored(), self._snapshot.restored() as (args, kwargs):
-            with contextlib.suppress(_HasAll), saved_tensors_hooks(fill, lambda tensor: tensor):
-                self._written(*args, **kwargs)
+        with (
+            self._settings.restored(),
+            self._snapshot.restored() as (args, kwargs),
+            contextlib.suppress(_HasAll),
+            saved_tensors_hooks(fill, lambda tensor: tensor),
+        ):
+            self._written(*args, **kwargs)
         if waiting:
             raise RuntimeError(OTHER_WORK)
 
 
-@torch.compiler.disable  # Compiled code would save other tensors than the second pass does.
 def run(block: nn.Module, written: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     WHY_KEPT.pop(block, None)
     try:

@@ -109,8 +109,13 @@ class Snapshot:
         # The copy takes the place of the input, which is usually freed, and which later code may overwrite.
         first = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
         is_plain = type(first) is Tensor and not (first.is_nested or vars(first))
+
+        def keep_argument(tensor: Tensor) -> Tensor:
+            is_counter = tensor.dim() == 0 and may_be_state(tensor)  # as in the cache of a recurrent layer
+            return self._keep(tensor, is_counter or (is_plain and tensor is first))
+
         done: dict[int, Any] = {}
-        self._call = _rebuilt((args, kwargs), lambda t: self._keep(t, is_plain and t is first), done, True)
+        self._call = _rebuilt((args, kwargs), keep_argument, done, True)
         self._layers = list(block.modules())
         attributes = [vars(layer) for layer in self._layers]
         self._attributes = _rebuilt(attributes, lambda t: self._keep(t, may_be_state(t)), done, False)

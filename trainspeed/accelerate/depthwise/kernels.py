@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import grad
 
 from trainspeed.accelerate.images import dense, new_images
 from trainspeed.accelerate.torch_private import needs_plain_backward
@@ -177,8 +178,8 @@ def _plain_gradients(images: Tensor, weights: Tensor, gradients: Tensor, stride:
     """The same in PyTorch's own operations, which have a derivative."""
     kernel = weights.permute(2, 0, 1)[:, None].to(images.dtype)
     settings = (stride, len(weights) // 2, 1, len(kernel))
-    of_images = torch.nn.grad.conv2d_input(images.shape, kernel, gradients, *settings)
-    of_kernel = torch.nn.grad.conv2d_weight(images, kernel.shape, gradients, *settings)
+    of_images = grad.conv2d_input(images.shape, kernel, gradients, *settings)
+    of_kernel = grad.conv2d_weight(images, kernel.shape, gradients, *settings)
     return of_images, of_kernel[:, 0].permute(1, 2, 0).float()
 
 

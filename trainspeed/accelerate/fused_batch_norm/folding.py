@@ -2,8 +2,8 @@
 
 The output y = W x is linear in the input, so its mean is W mean(x) and its variance W cov(x) W'. Both come from the
 narrow input, and the normalisation is then folded into the weights. The backward pass folds likewise. In a ResNet's
-bottleneck, 19 passes over the wide tensor become 11, for a few small matrix products. Without our kernel the folding loses
-5%, as the compiler adds copies and sums.
+bottleneck, 19 passes over the wide tensor become 11, for a few small matrix products. Without our kernel the folding
+loses 5%, as the compiler adds copies and sums.
 """
 
 import math

@@ -64,7 +64,9 @@ def _is_plain_loss(loss: Node, given: dict[str, Any]) -> bool:
     logits, targets = value(given["input"]), value(given["target"])
     has_one_word_a_row = logits.dim() == 2 and isinstance(logits.shape[1], int) and targets.dim() == 1
     is_trained_in_fp32 = value(loss).dtype == torch.float32 and value(loss).requires_grad
-    return has_one_word_a_row and targets.dtype == torch.int64 and targets.device == logits.device and is_trained_in_fp32
+    return (
+        has_one_word_a_row and targets.dtype == torch.int64 and targets.device == logits.device and is_trained_in_fp32
+    )
 
 
 def _fuse(graph: Graph, loss: Node) -> None:

@@ -111,7 +111,9 @@ def _plain_backward(gradients: Tensor, winners: Tensor) -> Tensor:
     rows = 2 * torch.arange(height, device=winners.device)[:, None] + winners // 3 - 1
     columns = 2 * torch.arange(width, device=winners.device) + winners % 3 - 1
     places, zeros = (rows * 2 * width + columns).flatten(2), gradients.new_zeros((count, channels, 4 * height * width))
-    return zeros.scatter_add(2, places, gradients.reshape(count, channels, -1)).view(count, channels, 2 * height, 2 * width)
+    return zeros.scatter_add(2, places, gradients.reshape(count, channels, -1)).view(
+        count, channels, 2 * height, 2 * width
+    )
 
 
 def _gradients(ctx: Any, gradients: Tensor, _: Any) -> Tensor:

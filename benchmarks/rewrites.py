@@ -1,0 +1,141 @@
+"""What `--fast` gains by each rewrite, and whether it is as fast as in a release.
+
+    python benchmarks/rewrites.py gains [NAME ...]
+    python benchmarks/rewrites.py release PATH/TO/RELEASED/CHECKOUT
+
+Each side is a process that builds the step of --fast. They compile at the same time, and then take turns on the card.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from statistics import median
+from typing import Any
+
+from common import ROOT, Peer, serve, verdict
+
+TURNS, SECONDS = 5, 0.4
+RELEASE_CASES = [
+    {"model": "ResNet50", "batch_size": 256},
+    {"model": "VIT_b_16", "batch_size": 128},
+    {"model": "GPT2", "batch_size": 32},
+]
+LLAMA = {"model": "Llama_1B", "batch_size": 4, "set": {"layers": 2}}
+# A case, and the rewrites that it should show. Those after a slash are left out on both sides.
+GAIN_CASES: list[tuple[dict[str, Any], str]] = [
+    ({"model": "ResNet18", "batch_size": 128}, "stem pooling relu_gradient stored_results"),
+    ({"model": "ResNet50", "batch_size": 128}, "fused_batch_norm"),
+    ({"model": "MobileNetV3_s", "batch_size": 128}, "depthwise pointwise_convolution kernel_names"),
+    ({"model": "Swin_t", "batch_size": 64}, "window_attention"),
+    ({"model": "VIT_b_16", "batch_size": 32}, "self_attention class_token norm_inputs bias_gradients"),
+    ({"model": "GPT2", "batch_size": 2}, "fused_loss vocabulary/fused_loss tied_embedding fp32_gradients"),
+    ({"model": "transformers' GPT-2 of 2 layers", "batch_size": 8}, "causal_attention default_loss"),
+    (LLAMA, "rotary_tables"),
+    (LLAMA | {"precision": "fp8"}, "float8_scales"),
+]
+# These save time at the start, and not in the step.
+FOR_THE_START = ("pointwise_convolution", "kernel_names")
+
+
+def side(checkout: str, case: dict[str, Any], without: list[str]) -> None:
+    sys.path.insert(0, checkout)
+    import torch
+
+    from trainspeed import Config, protocol
+    from trainspeed.jobs.model_case import inspection
+    from trainspeed.jobs.planning import Planner
+    from trainspeed.worker.torch.backend import Backend
+
+    if without:
+        from trainspeed.accelerate import rewrite
+
+        for rows in (rewrite.USUAL, rewrite.PASSES):
+            rows[:] = [row for row in rows if row.name not in without]
+    if case["model"].startswith("transformers"):
+        import transformers
+
+        folder = case["model"] = tempfile.mkdtemp()
+        transformers.GPT2Config(n_layer=2, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0).save_pretrained(folder)
+    config, backend = Config(**case, fast=True), Backend()
+    counts = backend.inspect(inspection(config))
+    plan = Planner(config.resolved_model(), backend.open(protocol.Open(config.device)), counts).decide(config)
+    backend.prepare(protocol.Prepare(plan))
+    torch.cuda.empty_cache()
+
+    def answer(request: str) -> float:
+        if request == "breaks":
+            return sum(torch._dynamo.utils.counters["graph_break"].values())
+        if request == "start":
+            return backend.trainer.first_step_s
+        steps = max(1, round(SECONDS * 3 / backend.trainer.block(3).seconds))
+        return 1000 * backend.trainer.block(steps).seconds / steps
+
+    serve(answer)
+
+
+def started(checkout: object, case: dict[str, Any], without: list[str]) -> Peer:
+    return Peer(__file__, "side", json.dumps([str(checkout), case, without]))
+
+
+def step_times(sides: list[Peer]) -> list[float]:
+    turns = [[each.speed("step") for each in sides] for _ in range(TURNS)]
+    return [median(times) for times in zip(*turns, strict=True)]
+
+
+def release(checkout: str) -> None:
+    pairs = [[started(each, case, []) for each in (ROOT, checkout)] for case in RELEASE_CASES]
+    breaks = [[each.speed("breaks") for each in pair] for pair in pairs]
+    for case, pair, (our_breaks, their_breaks) in zip(RELEASE_CASES, pairs, breaks, strict=True):
+        ours, theirs = step_times(pair)
+        figure = f"{ours:.2f} against {theirs:.2f} ms, {ours / theirs - 1:+.2%}"
+        figure += f"; graph breaks {our_breaks:.0f} against {their_breaks:.0f}"
+        is_met = ours <= 1.02 * theirs and our_breaks <= their_breaks
+        verdict(f"{case['model']} {case['batch_size']}", figure, "within 2%, no new break", is_met)
+
+
+def first_step(case: dict[str, Any], without: list[str]) -> float:
+    """From a warm cache."""
+    seconds = (alone := started(ROOT, case, without)).speed("start")
+    alone.close()
+    return seconds
+
+
+def gains(names: list[str]) -> None:
+    sides: dict[tuple[int, tuple[str, ...]], Peer] = {}
+    comparisons = []
+    for index, (case, words) in enumerate(GAIN_CASES):
+        for name, *others in (word.split("/") for word in words.split()):
+            if name in names or not names:
+                keys = [(index, tuple(others)), (index, (name, *others))]
+                sides |= {key: started(ROOT, case, list(key[1])) for key in keys if key not in sides}
+                comparisons.append((name, case, keys))
+    for each in sides.values():
+        each.speed("start")
+    times = dict(zip(sides, step_times(list(sides.values())), strict=True))
+    for each in sides.values():
+        each.close()
+    for name, case, keys in comparisons:
+        ours, without = (times[key] for key in keys)
+        figure, gain = f"{ours:.2f} against {without:.2f} ms", without / ours
+        if name in FOR_THE_START and gain < 1.01:
+            ours, without = (first_step(case, list(key[1])) for key in keys)
+            figure, gain = f"{figure}; first step {ours:.1f} against {without:.1f} s", without / ours
+        verdict(f"{name} in {' '.join(map(str, case.values()))}", f"{figure}, {gain:.3f} x", "1.01 x", gain >= 1.01)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["gains", "release", "side"])
+    parser.add_argument("words", nargs="*")
+    args = parser.parse_args()
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")  # Many sides share the host's cores.
+    if args.what == "side":
+        side(*json.loads(args.words[0]))
+    elif args.what == "release":
+        release(*args.words)
+    else:
+        gains(args.words)
