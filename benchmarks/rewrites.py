@@ -4,6 +4,8 @@
     python benchmarks/rewrites.py release PATH/TO/RELEASED/CHECKOUT
 
 Each side is a process that builds the step of --fast. They compile at the same time, and then take turns on the card.
+Name a few rewrites at a time, as all would not fit there.
+`kernel_names` is not among them, as it saves time only at a start.
 """
 
 from __future__ import annotations
@@ -24,21 +26,20 @@ RELEASE_CASES = [
     {"model": "VIT_b_16", "batch_size": 128},
     {"model": "GPT2", "batch_size": 32},
 ]
-LLAMA = {"model": "Llama_1B", "batch_size": 4, "set": {"layers": 2}}
+LLAMA = {"model": "Llama_1B", "batch_size": 4}
 # A case, and the rewrites that it should show. Those after a slash are left out on both sides.
 GAIN_CASES: list[tuple[dict[str, Any], str]] = [
-    ({"model": "ResNet18", "batch_size": 128}, "stem pooling relu_gradient stored_results"),
-    ({"model": "ResNet50", "batch_size": 128}, "fused_batch_norm"),
-    ({"model": "MobileNetV3_s", "batch_size": 128}, "depthwise pointwise_convolution kernel_names"),
+    ({"model": "ResNet18", "batch_size": 128}, "stem pooling stored_results"),
+    ({"model": "ResNet50", "batch_size": 128}, "fused_batch_norm relu_gradient"),
+    ({"model": "MobileNetV3_s", "batch_size": 128}, "depthwise pointwise_convolution"),
     ({"model": "Swin_t", "batch_size": 64}, "window_attention"),
-    ({"model": "VIT_b_16", "batch_size": 32}, "self_attention class_token norm_inputs bias_gradients"),
-    ({"model": "GPT2", "batch_size": 2}, "fused_loss vocabulary/fused_loss tied_embedding fp32_gradients"),
+    ({"model": "VIT_b_16", "batch_size": 32}, "self_attention class_token"),
+    ({"model": "GPT2", "batch_size": 2}, "fused_loss vocabulary/fused_loss"),
     ({"model": "transformers' GPT-2 of 2 layers", "batch_size": 8}, "causal_attention default_loss"),
+    (LLAMA | {"batch_size": 1, "set": {"layers": 4}}, "tied_embedding fp32_gradients"),
+    (LLAMA | {"set": {"layers": 4}, "precision": "fp8"}, "float8_scales"),
     (LLAMA, "rotary_tables"),
-    (LLAMA | {"precision": "fp8"}, "float8_scales"),
 ]
-# These save time at the start, and not in the step.
-FOR_THE_START = ("pointwise_convolution", "kernel_names")
 
 
 def side(checkout: str, case: dict[str, Any], without: list[str]) -> None:
@@ -69,6 +70,8 @@ def side(checkout: str, case: dict[str, Any], without: list[str]) -> None:
     def answer(request: str) -> float:
         if request == "breaks":
             return sum(torch._dynamo.utils.counters["graph_break"].values())
+        if request == "memory":
+            return torch.cuda.max_memory_allocated() / 2**30
         if request == "start":
             return backend.trainer.first_step_s
         steps = max(1, round(SECONDS * 3 / backend.trainer.block(3).seconds))
@@ -93,15 +96,9 @@ def release(checkout: str) -> None:
         ours, theirs = step_times(pair)
         figure = f"{ours:.2f} against {theirs:.2f} ms, {ours / theirs - 1:+.2%}"
         figure += f"; graph breaks {our_breaks:.0f} against {their_breaks:.0f}"
+        figure += "; {:.1f} against {:.1f} GiB".format(*(each.speed("memory") for each in pair))
         is_met = ours <= 1.02 * theirs and our_breaks <= their_breaks
         verdict(f"{case['model']} {case['batch_size']}", figure, "within 2%, no new break", is_met)
-
-
-def first_step(case: dict[str, Any], without: list[str]) -> float:
-    """From a warm cache."""
-    seconds = (alone := started(ROOT, case, without)).speed("start")
-    alone.close()
-    return seconds
 
 
 def gains(names: list[str]) -> None:
@@ -116,14 +113,9 @@ def gains(names: list[str]) -> None:
     for each in sides.values():
         each.speed("start")
     times = dict(zip(sides, step_times(list(sides.values())), strict=True))
-    for each in sides.values():
-        each.close()
     for name, case, keys in comparisons:
         ours, without = (times[key] for key in keys)
         figure, gain = f"{ours:.2f} against {without:.2f} ms", without / ours
-        if name in FOR_THE_START and gain < 1.01:
-            ours, without = (first_step(case, list(key[1])) for key in keys)
-            figure, gain = f"{figure}; first step {ours:.1f} against {without:.1f} s", without / ours
         verdict(f"{name} in {' '.join(map(str, case.values()))}", f"{figure}, {gain:.3f} x", "1.01 x", gain >= 1.01)
 
 

@@ -1,6 +1,7 @@
 import copy
 import random
 import threading
+import types
 import weakref
 from collections import Counter
 
@@ -170,6 +171,7 @@ class Block(nn.Module):
         self.register_buffer("counts", torch.ones(2**17, dtype=torch.int64))
         self.frozen, self.table = (nn.Parameter(torch.ones(size), requires_grad=False) for size in (8, 2**17))
         self.unregistered, self.generator = torch.ones(8, device=DEVICE), torch.Generator().manual_seed(0)
+        self.schedule = types.SimpleNamespace(step=0, seen=Counter(), levels=numpy.ones(2))
 
     def forward(self, x, *extra, **named):
         RUNS.append(1)
@@ -200,6 +202,13 @@ def counting(block, hidden, *_):
     return hidden * block.calls / len(block.history) ** 2
 
 
+def scheduling(block, hidden, *_):
+    block.schedule.step += 1
+    block.schedule.seen["calls"] += 1
+    block.schedule.levels *= 0.5
+    return hidden * block.schedule.step * block.schedule.seen["calls"] * float(block.schedule.levels[0])
+
+
 def drawing(block, hidden, *_):
     own = torch.rand(1, generator=block.generator).item()
     return nn.functional.dropout(hidden, 0.3) * random.random() * numpy.random.rand() * own
@@ -226,6 +235,8 @@ WORK = {
     "a large buffer of integers": (moving("counts"), False),
     "a frozen weight through .data": (moving("frozen", lambda tensor: tensor.data), True),
     "a large frozen weight": (moving("table"), False),
+    "a large frozen weight through .data": (moving("table", lambda tensor: tensor.data), False),
+    "objects that it holds": (scheduling, True),
     "a tensor that is no buffer": (moving("unregistered"), True),
     "a buffer that it replaces": (replacing_a_buffer, True),
     "a counter and a list": (counting, True),
@@ -245,7 +256,7 @@ def two_steps(model, lock=None):
         for block in (*model, model[0]):
             hidden += block(hidden, shared)  # Its input is overwritten afterwards.
         (hidden.square().sum() + sum(shared["losses"])).backward()
-    state = {f"{index}": (block.calls, block.history) for index, block in enumerate(model)}
+    state = {f"{index}": (block.calls, block.history, block.schedule.step) for index, block in enumerate(model)}
     after = (torch.rand(1, device=DEVICE).item(), random.random(), numpy.random.rand(), len(shared["losses"]))
     return {"after": after, "tensor": model[0].unregistered, **state, **model.state_dict(), **gradients(model)}
 
@@ -347,3 +358,38 @@ def test_compiled_it_repeats_a_spectral_norm_from_the_same_vectors():
             step(torch.randn(4, 8)).square().sum().backward()
         results.append(gradients(model))
     assert_alike(*results)
+
+
+def frozen_for_the_forward_pass(model, x):
+    loss = model.requires_grad_(False)(x).square().sum()
+    model.requires_grad_(True)
+    return loss
+
+
+def with_cached_weights(model, x):
+    for block in model:
+        nn.utils.parametrizations.weight_norm(block[0])
+    with nn.utils.parametrize.cached():
+        return model(model(x)).square().sum()
+
+
+def with_lazy_layers(model, x):
+    for block in model:
+        block[0] = nn.LazyLinear(300)
+    return model(x).square().sum()
+
+
+@pytest.mark.parametrize("loss_of", [frozen_for_the_forward_pass, with_cached_weights, with_lazy_layers])
+def test_weights_that_are_not_the_same_in_both_passes(loss_of):
+    results = []
+    for change in (lambda model: model, checkpoint_blocks):
+        torch.manual_seed(0)
+        model = change(nn.Sequential(*(nn.Sequential(nn.Linear(300, 300), nn.LeakyReLU()) for _ in range(2))))
+        loss_of(model, x := torch.randn(300, 300, requires_grad=True)).backward()
+        results.append({"of input": x.grad, **gradients(model)})
+    assert_alike(*results, tolerance=0)
+
+
+def test_asking_for_it_where_no_block_repeats_warns():
+    with pytest.warns(UserWarning, match="finds no repeated block"):
+        trainspeed.accelerate(nn.Linear(2, 2), checkpointing=True)

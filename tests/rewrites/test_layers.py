@@ -228,7 +228,7 @@ def test_float8_leaves_subclasses_and_wins_over_the_vocabulary_in_either_order()
     for first, second in ((to_float8, trainspeed.accelerate), (trainspeed.accelerate, to_float8)):
         model = second(first(nn.Sequential(Scaled(512, 512), nn.Linear(512, 8208))))
         assert [rewrite.installed_in(layer) for layer in model] == [None, rewrite.named("float8")]
-    with pytest.raises(InputError, match=r"finds no plain nn\.Linear"):
+    with pytest.raises(InputError, match=r"finds no nn\.Linear .* as the first is of the class .*Scaled"):
         to_float8(model[:1])
 
 

@@ -3,7 +3,6 @@
 import copy
 import random
 import subprocess
-from unittest import mock
 
 import pytest
 import torch
@@ -26,9 +25,9 @@ from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 import trainspeed
-from examples import Images, Language
+from examples import Images, Language, wide_pair
 from trainspeed.accelerate import rewrite, torch_private
-from trainspeed.zoo import gpt2, llama
+from trainspeed.zoo import llama
 
 pytestmark = needs_kernels
 aten = torch.ops.aten
@@ -337,30 +336,10 @@ def test_a_sum_of_rows_is_as_exact_as_its_type(dtype):
     with small_as_large(), Compiler().watching() as compiler:
         ours = compiler(total, nn.Linear(1, 1).to(DEVICE))(values)
     torch.testing.assert_close(ours, total(values), atol=0, rtol=1e-6 if dtype == torch.float32 else 0)
-    assert ("bias_gradients" in compiler.acted) == (dtype == torch.float32)
 
 
 def test_the_gradient_of_a_large_weight_from_an_empty_batch_is_zero():
     assert "fp32_gradients" not in compare(nn.Linear(32, 64), torch.randn(0, 32), autocast=True).acted
-
-
-def test_only_a_norms_own_steps_are_computed_again():
-    """Another factor of the stream may be a buffer that has moved on by the backward pass."""
-
-    def call(model, x):
-        stream = x + model(x)
-        return nn.functional.layer_norm(stream, [32]) + (stream * model.bias).sin()
-
-    with mock.patch.object(
-        norm_inputs := rewrite.named("norm_inputs").load(), "apply", wraps=norm_inputs.apply
-    ) as apply:
-        assert "norm_inputs" in compare(nn.Linear(32, 32), torch.randn(64, 32), call).acted
-    again = [
-        node
-        for node in apply.call_args.args[0].nodes
-        if "MUST_RECOMPUTE" in str(node.meta.get(torch_private.RECOMPUTE))
-    ]
-    assert again and all(each.op != "placeholder" for node in again for each in node.all_input_nodes)
 
 
 def test_a_pass_that_fails_is_left_out_and_the_training_goes_on(monkeypatch):
@@ -374,19 +353,9 @@ def test_a_pass_that_fails_is_left_out_and_the_training_goes_on(monkeypatch):
 # What the passes make of whole blocks.
 
 
-class Checkpointed(gpt2.Block):
-    def forward(self, hidden):
-        return torch.utils.checkpoint.checkpoint(super().forward, hidden, use_reentrant=False)
-
-
 def convolutions():
     blocks = [BasicBlock(8, 8), MBConv(MBConvConfig(4, 3, 1, 8, 8, 1), 0.0, nn.BatchNorm2d)]
     return Images(*blocks, nn.Conv2d(8, 8, 1), nn.ReLU(True))
-
-
-def kept_sums(forward):
-    sums = [node for node in forward.graph.output_node().args[0][1:] if node.target is aten.add.Tensor]
-    return [node.meta[torch_private.RECOMPUTE].name for node in sums]
 
 
 def test_the_graphs_of_convolutions(monkeypatch):
@@ -407,7 +376,7 @@ def test_the_graphs_of_convolutions(monkeypatch):
 def test_the_graphs_of_a_language_model():
     torch.manual_seed(0)
     compiler = compare(randomised(Language()), torch.randn(4, 32, 32), autocast=True, fullgraph=True)
-    assert {"norm_inputs", "tied_embedding", "fp32_gradients", "bias_gradients", "rotary_tables"} <= compiler.acted
+    assert {"tied_embedding", "fp32_gradients", "rotary_tables"} <= compiler.acted
     if not ON_GPU:
         forward, backward = compiler.graphs
         assert backward.code.count("_product_in_fp32(") == 10, "the gradients of the weights of 1,000 values or more"
@@ -415,14 +384,6 @@ def test_the_graphs_of_a_language_model():
         assert scatter.args[0].target is not aten.full.default, "it adds to the head's gradient"
         tables = [node for node in forward.graph.nodes if node.name in ("cos", "sin")]
         assert [node.meta[torch_private.USE_EAGER_KERNEL] for node in tables] == [True, True]
-        assert "(2, 64, 128)" in backward.code, "the GELU's gradient is made in two bands"
-        assert kept_sums(forward) == ["MUST_SAVE"] * 4, "each norm's input, once"
-
-
-def test_a_checkpointed_block_keeps_no_stream():
-    torch.manual_seed(0)
-    acted = compare(randomised(Checkpointed(32, 2)), torch.randn(4, 32, 32), autocast=True, fullgraph=True).acted
-    assert "bias_gradients" in acted and "norm_inputs" not in acted
 
 
 @pytest.mark.gpu
@@ -460,6 +421,23 @@ def test_an_8_bit_product_keeps_its_operands_layout_and_seeks_a_scale_once():
     (result,) = module.graph.output_node().all_input_nodes
     assert result.target is aten._scaled_mm.default
     assert [operand.stride() for operand in result.meta["eager_input_vals"][0][:2]] == [(64, 1), (1, 64)]
+
+
+def test_compiled_float8_is_the_eager_one():
+    """The contract's test must allow for 8 bits. Here both sides have them."""
+    torch.manual_seed(0)
+    model, x, results = (
+        rewrite.install(randomised(wide_pair()).to(DEVICE), [rewrite.named("float8")]),
+        torch.randn(2, 8, 512),
+        [],
+    )
+    with small_as_large(False), Compiler().watching() as compiler:
+        for function in (model, compiler(model, model)):
+            model.zero_grad()
+            weighed(output := function(x.to(DEVICE))).backward()
+            results.append({"output": output, **gradients(model)})
+    assert_alike(*results, tolerance=0.02)
+    assert "float8_scales" in compiler.acted
 
 
 @pytest.mark.gpu

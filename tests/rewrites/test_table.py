@@ -46,8 +46,6 @@ def test_this_pytorch_has_all_that_the_rewrites_need():
         (torch_private.USE_EAGER_KERNEL, "_inductor/graph.py"),
         (torch_private.EAGER_OPERANDS, "_inductor/graph.py"),
         (torch_private.ORIGINAL_OPERATOR, "_inductor/utils.py"),
-        (torch_private.RECOMPUTE, "_functorch/partitioners.py"),
-        (torch_private.CHECKPOINT_NUMBER, "_functorch/partitioners.py"),
         (torch_private.BEFORE_SCRIPTING, "jit/_script.py"),
     ],
 )

@@ -7,6 +7,7 @@ This package can be called: `model = trainspeed.accelerate(model)`. Importing it
 from __future__ import annotations
 
 import sys
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -38,6 +39,8 @@ class _Callable(ModuleType):
         from trainspeed.accelerate import rewrite
 
         _require_module(model, "accelerate")
+        if checkpointing and not rewrite.candidates(model, [rewrite.REWRITES["checkpointing"]]):
+            warnings.warn("accelerate() finds no repeated block that it can checkpoint in this model", stacklevel=2)
         asked = [rewrite.REWRITES["checkpointing"]] if checkpointing else []
         return rewrite.install(model, [*asked, *rewrite.USUAL])
 

@@ -54,20 +54,22 @@ def layers(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in linear if _is_wide((layer.in_features, layer.out_features))]
 
 
-def obstacle(layer: Any) -> str | None:
-    return conditions.why_unknown(layer, KNOWN)
-
-
 @torch_private.constant_when_compiled
 def _has_float8(kind: str, index: int | None) -> bool:
     if kind == "cuda":  # ROCm gives the MI300 as 9.4.
         return torch.cuda.get_device_capability(index) >= ((9, 4) if torch.version.hip else (8, 9))
-    return kind == "cpu" and torch.__version__ >= "2.11"
+    return kind in ("cpu", "meta")
+
+
+def obstacle(layer: Any) -> str | None:
+    if reason := conditions.why_unknown(layer, KNOWN):
+        return reason
+    return None if _has_float8(layer.weight.device.type, layer.weight.device.index) else "is on a device without fp8"
 
 
 def accepts(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     input, weight = conditions.only_input(args, kwargs), layer.weight
-    if not (conditions.are_plain(input, weight, layer.bias) and _has_float8(input.device.type, input.device.index)):
+    if not conditions.are_plain(input, weight, layer.bias) or input.is_meta:
         return False
     is_usual = weight.dim() == 2 and _is_wide(weight.shape) and input.shape[-1:] == weight.shape[1:]
     return is_usual and (input.dtype == weight.dtype or torch.is_autocast_enabled(input.device.type))
@@ -91,7 +93,7 @@ def to_float8(model: rewrite.Model) -> rewrite.Model:
     if reason := row.why_off():
         raise InputError(f"--precision fp8 cannot be used, as {reason}; use bf16.")
     if not rewrite.candidates(model, [row]):
-        raise InputError(
-            f"--precision fp8 finds no plain nn.Linear of {NARROWEST} features or more in this model; use bf16."
-        )
+        why = [f", as the first {rewrite.obstacle(row, layer)}" for layer in layers(model)[:1]]
+        wanted = f"nn.Linear of {NARROWEST} features or more"
+        raise InputError(f"--precision fp8 finds no {wanted} to change in this model{''.join(why)}; use bf16.")
     return rewrite.install(model, [row])

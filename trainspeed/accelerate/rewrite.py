@@ -64,7 +64,7 @@ class Rewrite:
 _KERNEL_CALLS = "under autocast, on an NVIDIA card since Ampere"
 # A layer gets the first rewrite that can take it. Passes of one stage run in this order.
 _TABLE = (
-    Rewrite("checkpointing", needs=("versions",), wraps=True, only_if_asked=True),
+    Rewrite("checkpointing", needs=("versions", "parametrisations"), wraps=True, only_if_asked=True),
     Rewrite("float8", only_if_asked=True),
     Rewrite("stem"),
     Rewrite("pooling", takes="in training, on an NVIDIA card since Ampere"),
@@ -79,11 +79,9 @@ _TABLE = (
     Rewrite("fused_batch_norm", BEFORE_AUTOGRAD),
     Rewrite("relu_gradient", BEFORE_AUTOGRAD),
     Rewrite("pointwise_convolution", BEFORE_AUTOGRAD),
-    Rewrite("norm_inputs", BEFORE_PARTITION),
     Rewrite("float8_scales", BEFORE_PARTITION),
     Rewrite("tied_embedding", BEFORE_KERNELS),
     Rewrite("fp32_gradients", BEFORE_KERNELS),
-    Rewrite("bias_gradients", BEFORE_KERNELS),
     Rewrite("stored_results", BEFORE_KERNELS, needs=("storing rules",)),
     Rewrite("rotary_tables", BEFORE_KERNELS),
     Rewrite("kernel_names", BEFORE_KERNELS),

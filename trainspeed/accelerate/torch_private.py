@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.fx import Node
 from torch.nn.modules import module as all_modules
+from torch.nn.utils import parametrize
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # An older PyTorch's compiler cannot trace what we check at each call.
@@ -59,6 +60,13 @@ def _knows_all_hooks() -> bool:
     return hooks_on(layer) == [print] * 4 and isinstance(hooks_on_all_modules(), list)
 
 
+# A module's attributes that a checkpointed block's second pass may share with the first.
+NEED_NO_COPY = {
+    "_modules",
+    *("_backward_hooks", "_backward_pre_hooks", "_is_full_backward_hook", "_non_persistent_buffers_set"),
+    *("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+}
 # The methods that a call of nn.Conv2d goes through.
 CONVOLUTION_METHODS = ("forward", "_conv_forward")
 # The method by which nn.DataParallel makes a shallow copy of a module.
@@ -134,6 +142,10 @@ def _versions_grow() -> bool:
     with torch.inference_mode(False):
         tensor = torch.zeros(1, device="cpu")
         return version(tensor) < version(tensor.add_(1))
+
+
+def caches_parametrisations() -> bool:
+    return bool(parametrize._cache_enabled)
 
 
 def allowing_side_effects() -> Callable[..., Any] | None:
@@ -234,7 +246,6 @@ STORE_RESULT = "inductor_realize_to_strides"
 USE_EAGER_KERNEL = "should_fallback"
 EAGER_OPERANDS = "eager_input_vals"
 ORIGINAL_OPERATOR = "original_aten"
-RECOMPUTE, CHECKPOINT_NUMBER = "recompute", "ac_graph_id"
 
 
 def _has_storing_rules() -> bool:
@@ -248,6 +259,7 @@ CHECKS: dict[str, Callable[[], object]] = {
     "transforms": _knows_transforms,
     "replicas": lambda: isinstance(getattr(nn.Identity(), REPLICATE)(), nn.Identity),
     "compiler": lambda: TRACES_OUR_CHECKS,
+    "parametrisations": lambda: isinstance(parametrize._cache_enabled, int),
     "versions": _versions_grow,
     "passes": _takes_passes,
     "real tensors": lambda: isinstance(with_real_tensors(), contextlib.AbstractContextManager),

@@ -38,16 +38,20 @@ def obstacle(block: nn.Module) -> str | None:
 
 
 def accepts(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return torch.is_grad_enabled()
+    # A weight from the parametrisations' cache is made in one call, and found in the next.
+    return torch.is_grad_enabled() and not torch_private.caches_parametrisations()
 
 
-@torch.compiler.disable  # Compiled code would save other tensors than the second pass does.
+@torch.compiler.disable
 def _in_python(block: nn.Module, written: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For a block that the compiler was to trace. Its hooks have not been looked at yet."""
     return written(*args, **kwargs) if obstacle(block) else recomputation.run(block, written, args, kwargs)
 
 
 def forward(block: nn.Module, written: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not torch.compiler.is_compiling() or ALLOWING_SIDE_EFFECTS is None:
+    if not torch.compiler.is_compiling():
+        return recomputation.run(block, written, args, kwargs)
+    if ALLOWING_SIDE_EFFECTS is None:
         return _in_python(block, written, args, kwargs)
 
     def run() -> Any:

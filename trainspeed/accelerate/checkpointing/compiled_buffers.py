@@ -8,9 +8,6 @@ from torch import Tensor, nn
 
 from trainspeed.accelerate.checkpointing.snapshot import may_be_state
 
-# In training these only write their statistics, and otherwise they only read them.
-NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-
 
 @torch.library.custom_op("trainspeed::copy", mutates_args=())
 def copy(tensor: Tensor) -> Tensor:
@@ -24,7 +21,7 @@ copy.register_fake(torch.empty_like)
 def lend_copies(block: nn.Module) -> list[tuple[nn.Module, str, Tensor, Tensor]]:
     lent = []
     for layer in block.modules():
-        for name, buffer in [] if type(layer) in NORMS else list(layer.named_buffers(recurse=False)):
+        for name, buffer in list(layer.named_buffers(recurse=False)):
             if may_be_state(buffer) and buffer.is_contiguous():
                 lent.append((layer, name, buffer, torch.ops.trainspeed.copy(buffer)))
                 setattr(layer, name, lent[-1][3])

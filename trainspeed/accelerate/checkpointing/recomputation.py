@@ -20,7 +20,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainspeed.accelerate import torch_private
-from trainspeed.accelerate.checkpointing.snapshot import Snapshot, UnknownArgument
+from trainspeed.accelerate.checkpointing.snapshot import CannotCopy, Snapshot, may_be_state
 
 ATTENTION_KERNELS = {
     SDPBackend.MATH: cuda.math_sdp_enabled,
@@ -32,8 +32,10 @@ OTHER_WORK = (
     "A checkpointed block did other work when it ran again, so it depends on something outside itself and its"
     " arguments that has changed since. Turn checkpointing off."
 )
+OVERWRITES = "overwrites a weight or an argument"
 # The blocks that kept all that they saved in their last call.
 WHY_KEPT: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+MOVES_LARGE_TENSORS: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
 def _random_states(devices: set[torch.device]) -> list[Callable[[], object]]:
@@ -152,16 +154,32 @@ class _Recomputation:
             raise RuntimeError(OTHER_WORK)
 
 
+def _large_frozen_tensors(block: nn.Module) -> list[Tensor]:
+    """Those that a snapshot does not copy."""
+    held = [each for each in (*block.parameters(), *block.buffers()) if type(each) in (Tensor, nn.Parameter)]
+    dense = [each for each in held if each.layout == torch.strided and not each.is_meta]
+    return [each for each in dense if not (each.requires_grad or may_be_state(each))]
+
+
+@torch.compiler.disable  # Compiled code would save other tensors than the second pass does.
 def run(block: nn.Module, written: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     WHY_KEPT.pop(block, None)
     try:
+        if MOVES_LARGE_TENSORS.get(block):
+            raise CannotCopy(OVERWRITES)
         recomputation = _Recomputation(written, Snapshot(block, args, kwargs))
-    except UnknownArgument as unknown:
-        WHY_KEPT[block] = f"was last called with a {unknown}, which we cannot copy"
+    except CannotCopy as reason:
+        WHY_KEPT[block] = str(reason)
     if block in WHY_KEPT:
         return written(*args, **kwargs)
+    # A change through `.data` leaves no trace, so the block's first call is checked by value.
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    is_checked = block in MOVES_LARGE_TENSORS or is_capturing
+    before = [] if is_checked else [(each, each.clone()) for each in _large_frozen_tensors(block)]
     with saved_tensors_hooks(recomputation.pack, recomputation.unpack):
         result = written(*args, **kwargs)
-    if not recomputation.drop_if_safe():
-        WHY_KEPT[block] = "overwrote a weight or an argument in its last call"
+    if not is_checked:
+        MOVES_LARGE_TENSORS[block] = not all(torch.equal(*pair) for pair in before)
+    if MOVES_LARGE_TENSORS.get(block) or not recomputation.drop_if_safe():
+        WHY_KEPT[block] = OVERWRITES
     return result

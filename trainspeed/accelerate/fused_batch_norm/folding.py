@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainspeed.accelerate.bias_gradients import in_bands
 from trainspeed.accelerate.fused_batch_norm.kernels import convolve
 
 # A product over the pixels has few outputs, so the pixels are cut into enough parts to fill the card.
 TILE, TILES = 128, 256
+# The rows that one thread adds up.
+BAND = 64
 
 
 @torch.library.custom_op("trainspeed::products_over_rows", mutates_args=())
@@ -42,6 +43,11 @@ def _rows(images: Tensor) -> Tensor:
     return images.permute(0, 2, 3, 1).flatten(0, 2)
 
 
+def _in_bands(rows: Tensor) -> Tensor:
+    """Inductor joins two loops only if they have the same shape. In this one, it sums a gradient as it makes it."""
+    return rows.unflatten(0, (-1, math.gcd(rows.shape[0], BAND)))
+
+
 class _Normalised(torch.autograd.Function):
     """The images are in 16 bits. The weight, [outputs, inputs], and all that is small are in fp32."""
 
@@ -65,9 +71,9 @@ class _Normalised(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, of_output: Tensor, *_: Any) -> Any:
         images, weight, gain, centre, with_inputs, inverse, folded, clamped = ctx.saved_tensors
-        rows, bands = _rows(images), in_bands(_rows(of_output))
+        rows, bands = _rows(images), _in_bands(_rows(of_output))
         if clamped is not None:
-            bands = torch.where(in_bands(_rows(clamped)) <= 0, 0, bands)
+            bands = torch.where(_in_bands(_rows(clamped)) <= 0, 0, bands)
         of_bias, count = bands.float().sum(1).sum(0), rows.shape[0]
         of_folded = _over_rows(bands.flatten(0, 1), rows) - of_bias[:, None] * centre
         of_gain = inverse * (of_folded * weight).sum(1)
