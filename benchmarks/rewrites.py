@@ -26,7 +26,7 @@ RELEASE_CASES = [
     {"model": "VIT_b_16", "batch_size": 128},
     {"model": "GPT2", "batch_size": 32},
 ]
-LLAMA = {"model": "Llama_1B", "batch_size": 4}
+LLAMA = {"model": "Llama_1B", "batch_size": 4, "set": {"layers": 4}}
 # A case, and the rewrites that it should show. Those after a slash are left out on both sides.
 GAIN_CASES: list[tuple[dict[str, Any], str]] = [
     ({"model": "ResNet18", "batch_size": 128}, "stem pooling stored_results"),
@@ -36,9 +36,8 @@ GAIN_CASES: list[tuple[dict[str, Any], str]] = [
     ({"model": "VIT_b_16", "batch_size": 32}, "self_attention class_token"),
     ({"model": "GPT2", "batch_size": 2}, "fused_loss vocabulary/fused_loss"),
     ({"model": "transformers' GPT-2 of 2 layers", "batch_size": 8}, "causal_attention default_loss"),
-    (LLAMA | {"batch_size": 1, "set": {"layers": 4}}, "tied_embedding fp32_gradients"),
-    (LLAMA | {"set": {"layers": 4}, "precision": "fp8"}, "float8_scales"),
-    (LLAMA, "rotary_tables"),
+    (LLAMA | {"batch_size": 1}, "tied_embedding fp32_gradients"),
+    (LLAMA | {"precision": "fp8"}, "float8_scales"),
 ]
 
 

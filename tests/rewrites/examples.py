@@ -174,6 +174,5 @@ EXAMPLES = {
     "tied_embedding": LANGUAGE,
     "fp32_gradients": LANGUAGE,
     "stored_results": SEPARABLE,
-    "rotary_tables": LANGUAGE,
     "kernel_names": SEPARABLE,
 }

@@ -376,28 +376,12 @@ def test_the_graphs_of_convolutions(monkeypatch):
 def test_the_graphs_of_a_language_model():
     torch.manual_seed(0)
     compiler = compare(randomised(Language()), torch.randn(4, 32, 32), autocast=True, fullgraph=True)
-    assert {"tied_embedding", "fp32_gradients", "rotary_tables"} <= compiler.acted
+    assert {"tied_embedding", "fp32_gradients"} <= compiler.acted
     if not ON_GPU:
-        forward, backward = compiler.graphs
+        _, backward = compiler.graphs
         assert backward.code.count("_product_in_fp32(") == 10, "the gradients of the weights of 1,000 values or more"
         (scatter,) = (node for node in backward.graph.nodes if "index_put" in str(node.target))
         assert scatter.args[0].target is not aten.full.default, "it adds to the head's gradient"
-        tables = [node for node in forward.graph.nodes if node.name in ("cos", "sin")]
-        assert [node.meta[torch_private.USE_EAGER_KERNEL] for node in tables] == [True, True]
-
-
-@pytest.mark.gpu
-def test_no_kernel_computes_a_rotary_table_again():
-    from torch._inductor.utils import run_and_get_code
-
-    def turned(heads):
-        angles = llama.rotation_angles(llama.SHAPES["llama_1b"], 32, heads.device)
-        return llama.rotate(heads, angles.cos(), angles.sin())
-
-    heads, options = torch.randn(2, 32, 4, 64).cuda(), trainspeed.accelerate.compiler_options(nn.Linear(1, 1).cuda())
-    result, (code,) = run_and_get_code(torch.compile(turned, options=options), heads)
-    torch.testing.assert_close(result, turned(heads), atol=1e-4, rtol=0)
-    assert "tl.load" in code and "math.cos" not in code
 
 
 def test_an_8_bit_product_keeps_its_operands_layout_and_seeks_a_scale_once():

@@ -43,7 +43,6 @@ def test_this_pytorch_has_all_that_the_rewrites_need():
     ("key", "file"),
     [
         (torch_private.STORE_RESULT, "_inductor/graph.py"),
-        (torch_private.USE_EAGER_KERNEL, "_inductor/graph.py"),
         (torch_private.EAGER_OPERANDS, "_inductor/graph.py"),
         (torch_private.ORIGINAL_OPERATOR, "_inductor/utils.py"),
         (torch_private.BEFORE_SCRIPTING, "jit/_script.py"),

@@ -243,7 +243,6 @@ UNCHECKED_SCATTER = _operator("_unsafe_index_put")
 
 # Keys of a node's `meta`. A PyTorch that does not know one ignores it.
 STORE_RESULT = "inductor_realize_to_strides"
-USE_EAGER_KERNEL = "should_fallback"
 EAGER_OPERANDS = "eager_input_vals"
 ORIGINAL_OPERATOR = "original_aten"
 
