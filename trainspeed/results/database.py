@@ -69,27 +69,6 @@ def in_memory(original: Database | None) -> Iterator[Database]:
         yield Database(Path(":memory:"), link)
 
 
-def salvage(path: Path) -> tuple[set[str] | None, list[Run]]:
-    """Of a damaged file: the ids of its runs, if it can still list them all, and the runs that can still be read."""
-    ids: set[str] = set()
-    runs, is_complete = [], False
-    uri = f"{path.resolve().as_uri()}?mode=ro"
-    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(uri, uri=True)) as link:
-        link.execute("PRAGMA writable_schema = ON")  # Otherwise a file that was cut short does not open at all.
-        # Each of these reads other pages, or the same ones from the other end.
-        for way in ("runs", "runs NOT INDEXED", "run_files", "run_files NOT INDEXED"):
-            for order in ("", "ORDER BY rowid DESC"):
-                with contextlib.suppress(sqlite3.Error):
-                    for (run_id,) in link.execute(f"SELECT id FROM {way} {order}"):
-                        ids.add(run_id)
-                    is_complete = True
-        for run_id in ids:
-            with contextlib.suppress(sqlite3.Error, ValueError, TypeError):
-                (document,) = link.execute("SELECT document FROM run_files WHERE id = ?", [run_id]).fetchone()
-                runs.append(runfile.from_document(json.loads(document)))
-    return ids if is_complete else None, list(filter(runfile.is_intact, runs))
-
-
 class Database:
     def __init__(self, path: Path, link: sqlite3.Connection) -> None:
         self.path = path
@@ -155,6 +134,7 @@ class Database:
             self.db.conn.execute("INSERT OR REPLACE INTO run_files VALUES (?, ?)", (run.id, runfile.dumps(run)))
 
     def delete(self, run_id: str) -> None:
+        self.db.execute("PRAGMA secure_delete = ON")  # Otherwise its text stays behind in unused space.
         for table in ("runs", "run_files"):
             self.db.table(table).delete_where("id = ?", [run_id])
 

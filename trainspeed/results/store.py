@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
 import os
-import sqlite3
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -18,10 +16,13 @@ from trainspeed.errors import InputError, StoreError
 from trainspeed.record import COLUMNS, Run
 from trainspeed.results import database, runfile
 from trainspeed.results.database import Database, Where
+from trainspeed.results.salvage import salvage
 from trainspeed.results.syncing import RESTORED, TRACKED_SOURCES, Differences, files_in, id_of
 
 # An import holds the write lock for so many rows at a time, so that a sweep beside it can save.
 ROWS_AT_A_TIME = 500
+# An import says that it is waiting for another after this long.
+SILENT_WAIT_S = 4.0
 
 
 class Store:
@@ -58,7 +59,7 @@ class Store:
 
     def _after_damage(self) -> str:
         """Gives a file to every run that can still be read, and says whether a rebuilt database would lack any."""
-        ids, readable = database.salvage(self.path)
+        ids, readable = salvage(self.path)
         filed = set()
         for place, name in files_in(*self.folders, *self.tracked_folders):
             with contextlib.suppress(InputError):  # Whatever hurt the database may have hurt a file too.
@@ -70,7 +71,12 @@ class Store:
                 filed.add(run.id)
         if ids is not None and ids <= filed:
             return "Each of its runs has a file, so move it away to have it rebuilt."
-        risk = "It may hold runs that" if ids is None else f"{len(ids - filed):,} of its runs cannot be read and"
+        if ids is None:
+            risk = "It may hold runs that"
+        elif any(run.id not in filed for run in readable):
+            risk = f"{self.folder} cannot be written, and {len(ids - filed):,} of the runs"
+        else:
+            risk = f"{len(ids - filed):,} of its runs cannot be read and"
         return (
             f"{risk} have no file, so keep it, and put a backup in its place if you have one. "
             f"A database made anew would hold only the {len(filed):,} that have files."
@@ -107,22 +113,22 @@ class Store:
 
     @contextlib.contextmanager
     def _import_lock(self) -> Iterator[None]:
-        """An empty database serves as a lock that works on every system, and ends with its process."""
+        import filelock
+
         # Two digits keep the number of these files small, and let most unrelated databases pass each other.
         name = f"import-{hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:2]}.lock"
-        with contextlib.ExitStack() as stack:
-            for attempt in itertools.count():
-                try:
-                    lock = stack.enter_context(contextlib.closing(sqlite3.connect(paths.cache_folder() / name, 2)))
-                    lock.execute("BEGIN EXCLUSIVE")
-                    break
-                except sqlite3.Error as error:
-                    stack.close()
-                    if "locked" not in str(error):  # Where no lock can be had at all, the import goes ahead.
-                        break
-                    if attempt == 1:
-                        self.warn("Waiting for another import to end.")
+        lock = filelock.FileLock(paths.cache_folder() / name)
+        # Where no lock can be had at all, the import goes ahead.
+        with contextlib.suppress(OSError, NotImplementedError):
+            try:
+                lock.acquire(timeout=SILENT_WAIT_S)
+            except filelock.Timeout:
+                self.warn("Waiting for another import to end.")
+                lock.acquire()
+        try:
             yield
+        finally:
+            lock.release()
 
     def put(self, db: Database, runs: Sequence[Run]) -> None:
         """For imports, whose originals remain: the files are not flushed to disk one by one."""
