@@ -86,6 +86,32 @@ def test_names_survive_their_encoding(read):
         assert read(joined(",").replace("Tesla P40", name).encode(encoding))[1].device == name
 
 
+WESTERN = ["Carte spéciale", "café", "Müller", "Año 2", "São João", "45 °C", "GeForce® RTX™", "it’s – “fast”"]  # noqa: RUF001
+CHINESE = ["摩尔线程 S80", "海光 DCU", "寒武纪 MLU370", "卡"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1252", WESTERN),
+        ("gbk", CHINESE),
+        *((name, [*WESTERN, *CHINESE, "昇腾 🚀"]) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+    ],
+)
+def test_one_name_is_enough_to_tell_the_encoding(read, encoding, names):
+    for name in names:
+        for more_rows in (0, 200):
+            text = "model,batch size,images/sec,gpu\n" + "VGG16,8,90.5,A100\n" * more_rows + f"VGG16,64,812.5,{name}\n"
+            assert read(text.encode(encoding))[-1].device == name
+
+
+def test_bytes_that_are_not_text_are_no_results(read):
+    rng = random.Random(0)
+    for content in [(ROOT / "docs" / "compare.png").read_bytes(), bytes(500), *map(rng.randbytes, range(20, 80))]:
+        with pytest.raises(source.NotResults):
+            read(content)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

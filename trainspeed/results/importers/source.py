@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import math
 import re
 import string
 import sys
@@ -18,6 +18,8 @@ MAX_BYTES = 64 * 2**20
 MAX_ROWS = 200_000
 MAX_LINES = 1_000_000
 MAX_NAME = 200
+# GB2312 is the common part of GBK. The rest would also match a Western accent with the letter after it.
+ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb2312", "cp1252"]
 _FULL_WIDTH = {ord(char) + 0xFEE0: char for char in string.ascii_letters + string.digits}
 
 
@@ -45,32 +47,17 @@ def read_bytes(path: Path, first: int | None = None) -> bytes:
     return data
 
 
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = data[:2000:2].count(0), data[1:2000:2].count(0)
-    if max(even, odd) > len(data[:2000]) / 4 > 10 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        # Common Chinese characters are pairs of high bytes. A Western accent stands alone among letters.
-        runs = re.findall(rb"[\x80-\xff]+", data[:1_000_000])
-        return "gb18030" if sum(len(run) for run in runs if len(run) > 1) > 0.8 * sum(map(len, runs)) else "cp1252"
-    return "utf-8"
-
-
 def decode(path: Path, data: bytes) -> str:
+    import charset_normalizer
+
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise NotResults(f"{path} is a workbook or an archive; save the sheet as CSV, or unpack it")
-    try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise NotResults(f"{path} is not text in UTF-8, UTF-16, GBK or Windows-1252")
+    # Tables and logs are not prose, so they are neither refused for their symbols nor matched to a language.
+    match = charset_normalizer.from_bytes(
+        data, cp_isolation=ENCODINGS, chunk_size=32, threshold=math.inf, language_threshold=math.inf
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise NotResults(f"{path} is not text in UTF-8, UTF-16, GB2312 or Windows-1252; save it as UTF-8")
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
     text = re.sub(r"\x1b\[[\d;]*m", "", text).translate(_FULL_WIDTH)  # colours of a terminal; CJK keyboards
     if text.count("\n") > MAX_LINES:
