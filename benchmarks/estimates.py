@@ -16,7 +16,7 @@ import numpy
 from common import BENCHMARK, PLOT, ROOT, timed, verdict
 
 from trainspeed.compare import cards, evidence, prediction, roofline
-from trainspeed.compare.evidence import Figure
+from trainspeed.compare.pooling import Pool
 from trainspeed.record import Row
 from trainspeed.report import site
 from trainspeed.results import runfile
@@ -27,16 +27,16 @@ def tracked_rows() -> list[Row]:
     return [runfile.read(file).row() for file in sorted(files)]
 
 
-def two_terms(figure: Figure, others: Sequence[Figure]) -> float | None:
+def two_terms(figure: Pool, others: Sequence[Pool]) -> float | None:
     """The speed by time = a / peak + b / bandwidth, fitted to the other cards' figures of the same case."""
 
-    def terms(each: Figure) -> list[float]:
+    def terms(each: Pool) -> list[float]:
         card = cards.of(each.row["device"])
         return [1 / card.tflops[card.unit_for(each.row["precision"])], 10 / card.bandwidth_gb_s]
 
-    if len(alike := [other for other in others if other.case == figure.case]) < 2:
+    if len(alike := [other for other in others if evidence.like_case(other.key) == evidence.like_case(figure.key)]) < 2:
         return None
-    scaled = numpy.array([numpy.array(terms(other)) * other.speed for other in alike])
+    scaled = numpy.array([numpy.array(terms(other)) * other.throughput for other in alike])
     fits = []
     for used in ([0, 1], [0], [1]):  # Neither term may be negative.
         weights = numpy.zeros(2)
@@ -46,18 +46,25 @@ def two_terms(figure: Figure, others: Sequence[Figure]) -> float | None:
     return 1 / (min(fits, key=lambda fit: fit[0])[1] @ terms(figure))
 
 
-def left_out(rows: Sequence[Row]) -> Iterator[tuple[Figure, float, bool, float | None]]:
+def left_out(rows: Sequence[Row]) -> Iterator[tuple[Pool, float, bool, float | None]]:
     """Each figure, with the error of its estimate, whether the range held it, and the two-term form's error."""
-    found = [figure for figure in evidence.figures(rows) if cards.of(figure.row["device"])]
-    for name in sorted({figure.card for figure in found}):
-        others = [figure for figure in found if figure.card != name]
-        speeds, known_cases = prediction.Speeds(others), {figure.case for figure in others}
-        for figure in (figure for figure in found if figure.card == name):
+    found = [figure for figure in evidence.pools(rows) if cards.of(figure.row["device"])]
+    for name in sorted({figure.key.device for figure in found}):
+        others = [figure for figure in found if figure.key.device != name]
+        speeds, known_cases = prediction.Speeds(others), {evidence.like_case(figure.key) for figure in others}
+        for figure in (figure for figure in found if figure.key.device == name):
             asked = prediction.question(figure.row)
-            if asked.is_exact or figure.case in known_cases:  # Otherwise nothing says what the case is.
+            if (
+                asked.is_exact or evidence.like_case(figure.key) in known_cases
+            ):  # Otherwise nothing says what the case is.
                 guess, plain = speeds.throughput(asked, cards.of(figure.row["device"])), two_terms(figure, others)
-                error = guess.value / figure.speed - 1
-                yield figure, error, guess.low <= figure.speed <= guess.high, plain and plain / figure.speed - 1
+                error = guess.value / figure.throughput - 1
+                yield (
+                    figure,
+                    error,
+                    guess.low <= figure.throughput <= guess.high,
+                    plain and plain / figure.throughput - 1,
+                )
 
 
 def spread(errors: Sequence[float]) -> tuple[float, float]:
@@ -81,8 +88,8 @@ def throughput(rows: Sequence[Row], by_card: bool) -> None:
     verdict("  where a / peak + b / bandwidth can be fitted", described(ours), f"its {described(theirs)}", is_better)
     held = sum(holds for _, _, holds, _ in results) / len(results)
     verdict("the 80% range", f"holds {held:.0%}", "70 to 90%", 0.7 <= held <= 0.9)
-    for name in sorted({figure.card for figure, *_ in results}) if by_card else []:
-        own = [error for figure, error, _, _ in results if figure.card == name]
+    for name in sorted({figure.key.device for figure, *_ in results}) if by_card else []:
+        own = [error for figure, error, _, _ in results if figure.key.device == name]
         print(f"          {name}: off by {median(own):+.0%}; {described(own)}")
 
 

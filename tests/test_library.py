@@ -108,3 +108,13 @@ def test_accelerate_keeps_the_state_dict_and_the_results():
     assert trainspeed.accelerate(model) is model
     assert ("changed stem: 0" in trainspeed.accelerate.explain(model)) == (torch.__version__ >= "2.7")
     assert list(model.state_dict()) == keys and torch.allclose(model(images), expected, atol=1e-6)
+
+
+def test_a_sweep_leaves_out_a_case_that_the_model_refuses_as_the_command_does(model_file, launcher, monkeypatch):
+    monkeypatch.setattr(workers, "Launcher", lambda *_: contextlib.nullcontext(launcher))
+    model = model_file(extra="def build(size, num_classes):\n    assert size != 16\n    return Tiny(num_classes)")
+    short = {"batch_size": 2, "device": "cpu", "steps": 2}
+    with pytest.warns(UserWarning, match="Left out .* cannot take size 16"):
+        assert [run.input_size for run in trainspeed.sweep(model, input_size=[16, 8], **short)] == [8]
+    with pytest.raises(InputError, match=r"None of the cases can run\..* size 16"), pytest.warns(UserWarning):
+        trainspeed.sweep(model, input_size=[16], **short)

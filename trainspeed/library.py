@@ -18,13 +18,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainspeed.errors import InputError, StoreError
+from trainspeed.errors import InputError
 from trainspeed.record import FILTERS, Run
 from trainspeed.spec.config import LARGEST, USUAL_BATCH
 
 if TYPE_CHECKING:
     from trainspeed.compare.estimates import CardEstimate
     from trainspeed.jobs.ab.comparison import Comparison
+    from trainspeed.jobs.saving import Saver
     from trainspeed.report.ladder import Tuned
 
 Db = str | os.PathLike[str] | None
@@ -48,37 +49,26 @@ def _settings(model: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any]
         yield {"model": str(file), "batch_size": batch_size or USUAL_BATCH, **settings}
 
 
-class _Keeper:
-    """Saves runs as they finish, and those that Ctrl-C leaves behind."""
+def _saver(db: Db, save: bool) -> Saver:
+    from trainspeed.jobs.saving import Saver
+    from trainspeed.results.store import Store
 
-    def __init__(self, db: Db, save: bool) -> None:
-        from trainspeed.results.store import Store
+    return Saver(Store(db), save, warnings.warn)
 
-        self.store, self._saves = Store(db), save
-        if save:
-            self.store.check_destination()
 
-    def keep(self, run: Run) -> Run:
-        try:
-            if self._saves:
-                self.store.save(run)
-        except StoreError as error:
-            warnings.warn(str(error), stacklevel=3)
-        return run
+@contextlib.contextmanager
+def _measuring(saver: Saver, python: str | None = None) -> Iterator[Any]:
+    """Gives a launcher, and saves the runs that Ctrl-C leaves behind."""
+    from trainspeed.jobs.interrupts import SIGNALS, Interrupted
+    from trainspeed.jobs.launch.workers import Launcher
 
-    @contextlib.contextmanager
-    def measuring(self, python: str | None = None) -> Iterator[Any]:
-        """Gives a launcher."""
-        from trainspeed.jobs.interrupts import SIGNALS, Interrupted
-        from trainspeed.jobs.launch.workers import Launcher
-
-        try:
-            with SIGNALS.handled([signal.SIGINT]), Launcher(python) as launcher:
-                yield launcher
-        except Interrupted as interrupt:
-            for finished in interrupt.runs:
-                self.keep(finished)
-            raise
+    try:
+        with SIGNALS.handled([signal.SIGINT]), Launcher(python) as launcher:
+            yield launcher
+    except Interrupted as interrupt:
+        for finished in interrupt.runs:
+            saver.save(finished)
+        raise
 
 
 def run(
@@ -95,10 +85,11 @@ def run(
     from trainspeed.jobs.sweep import Entry, run_case
 
     with _settings(model, {"batch_size": batch_size, "input_size": input_size, **options}) as settings:
-        case, keeper = Entry.of(settings), _Keeper(db, save)
-        with keeper.measuring(python) as launcher:
+        case, saver = Entry.of(settings), _saver(db, save)
+        with _measuring(saver, python) as launcher:
             finished = run_case(case, launcher)
-    return keeper.keep(finished)
+    saver.save(finished)
+    return finished
 
 
 def sweep(
@@ -113,21 +104,25 @@ def sweep(
 ) -> list[Run]:
     """Measure every combination of the lists in `model`, `batch_size`, `input_size`, `mode` and `precision`.
 
-    With `resume`, a case that this machine has done is returned as it was stored.
+    With `resume`, a case that this machine has done is returned as it was stored. A case that the model refuses is left
+    out, with a warning.
     """
     from trainspeed.jobs import sweep as job
-    from trainspeed.jobs.resume import Done
+    from trainspeed.jobs.resume import finished_rows
 
     with _settings(model, options) as settings:
-        cases, keeper, runs = job.cases(settings, os.fspath(suite) if suite else None), _Keeper(db, save), []
-        with keeper.measuring(python) as launcher:
-            done = Done(keeper.store, launcher, any(case.wants_largest for case in cases)) if resume else None
-            for case in cases:
-                if done and (row := done.find(case)):
-                    runs += keeper.store.runs({"id": [row["id"]]})
+        cases, saver = job.cases(settings, os.fspath(suite) if suite else None), _saver(db, save)
+        with _measuring(saver, python) as launcher:
+            done = finished_rows(cases, saver.store, launcher) if resume else {}
+            runs = {case: saver.store.runs({"id": [row["id"]]})[0] for case, row in done.items()}
+            waiting = [case for case in cases if case not in done]
+            for case, result in job.attempts(waiting, lambda case: job.run_case(case, launcher)):
+                if isinstance(result, InputError):
+                    warnings.warn(f"Left out {case.model}: {result}", stacklevel=2)
                 else:
-                    runs.append(keeper.keep(job.run_case(case, launcher)))
-    return runs
+                    runs[case] = result
+                    saver.save(result)
+    return [runs[case] for case in cases if case in runs]
 
 
 def tune(
@@ -147,12 +142,12 @@ def tune(
     if options.get("batch_size") == LARGEST:
         raise InputError("tune() searches the batch size by itself; leave batch_size out.")
     with _settings(model, options) as settings:
-        keeper = _Keeper(db, save)
-        with keeper.measuring(python) as launcher:
+        saver = _saver(db, save)
+        with _measuring(saver, python) as launcher:
             # A module's inputs only say where the search starts.
             tuned = ladder.of(Tuner(Entry.of(settings).config, "batch_size" in options, launcher).tune(budget))
     for finished in tuned.runs:
-        keeper.keep(finished)
+        saver.save(finished)
     if isinstance(model, str | os.PathLike):
         return tuned
     # No command can name a module in memory.
@@ -179,11 +174,11 @@ def ab(
         match, *others = matches.of(settings | {"baseline": baseline, "candidate": candidate})
         if others:
             raise InputError("ab() compares one case; call it once for each.")
-        keeper = _Keeper(db, save)
-        with keeper.measuring():
+        saver = _saver(db, save)
+        with _measuring(saver):
             (comparison,) = matches.compare_all([match])
-    keeper.keep(comparison.baseline)
-    keeper.keep(comparison.candidate)
+    saver.save(comparison.baseline)
+    saver.save(comparison.candidate)
     return comparison
 
 
@@ -201,9 +196,9 @@ def estimate(
     from trainspeed.jobs import estimate as job
     from trainspeed.jobs.sweep import Entry
 
-    cards, keeper = on.split(",") if isinstance(on, str) else list(map(str, on)), _Keeper(db, save=False)
-    with _settings(model, options) as settings, keeper.measuring() as launcher:
-        return job.estimate(Entry.of(settings), cards, job.Job(samples, epochs, price_per_hour), keeper.store, launcher)
+    cards, saver = on.split(",") if isinstance(on, str) else list(map(str, on)), _saver(db, save=False)
+    with _settings(model, options) as settings, _measuring(saver) as launcher:
+        return job.estimate(Entry.of(settings), cards, job.Job(samples, epochs, price_per_hour), saver.store, launcher)
 
 
 def load_runs(db: Db = None, **filters: Any) -> list[Run]:

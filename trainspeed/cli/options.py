@@ -9,8 +9,9 @@ from typing import Any
 
 from trainspeed.errors import InputError
 from trainspeed.spec import model_arguments, registry
-from trainspeed.spec.config import LARGEST, MODES, OPTIMIZERS, Config, option
+from trainspeed.spec.config import LARGEST, MODES, Config, option
 from trainspeed.spec.frameworks import FRAMEWORKS
+from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.precisions import COMPRESSIONS, PRECISIONS, WEIGHT_DTYPES
 from trainspeed.spec.switches import SWITCHES
 
@@ -84,7 +85,8 @@ def add_case(parser: argparse.ArgumentParser, *, sweeps: bool = True) -> None:
     add("--gpu_ids", "--gpu-ids", metavar="N,N", help="the same as --device cuda:N; several make a rank each")
     add("--threads", type=whole, metavar="N", help="CPU threads (default: the framework's choice)")
     add("--optimizer", type=str.lower, help=f"{', '.join(OPTIMIZERS)} (default: the model's own, or sgd)")
-    add("--lr", type=real, metavar="X", help="default: 0.01 for sgd, 0.001 for adam and adamw")
+    rates = ", ".join(f"{optimizer.lr} for {name}" for name, optimizer in OPTIMIZERS.items())
+    add("--lr", type=real, metavar="X", help=f"default: {rates}")
     add("--clip", type=real, metavar="NORM", help="clip the gradients to this norm")
 
     add = parser.add_argument_group("the tuned path").add_argument

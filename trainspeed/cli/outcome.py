@@ -10,7 +10,8 @@ from trainspeed import paths
 from trainspeed.cli import terminal
 from trainspeed.compare import cards, neighbours
 from trainspeed.compare.pooling import POOL_COLUMNS
-from trainspeed.errors import StoreError, TrainspeedError
+from trainspeed.errors import TrainspeedError
+from trainspeed.jobs.saving import Saver
 from trainspeed.record import Row, Run
 from trainspeed.report import advice, labels, neighbours_text, run_summary, units
 from trainspeed.results.store import Store
@@ -21,24 +22,21 @@ class Outcome:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.store = Store(args.db, warn=terminal.warn)
-        self.saves, self.as_json = not args.no_save, args.json
-        self.exit_status, self.store_works = 0, True
-        if self.saves:
-            self.store.check_destination()
+        self.saver = Saver(self.store, not args.no_save, terminal.error)
+        self.as_json, self.exit_status = args.json, 0
+
+    @property
+    def has_saved_all(self) -> bool:
+        return self.saver.is_on and not self.saver.has_failed
 
     def save(self, run: Run) -> str:
         """Returns where the run went."""
-        if run.status != "ok":
+        file = self.saver.save(run)
+        if run.status != "ok" or self.saver.has_failed:
             self.exit_status = 1
-        if not self.saves:
-            return "no (--no-save)"
-        try:
-            file = self.store.save(run)
-        except StoreError as error:
-            terminal.error(str(error))
-            self.exit_status, self.store_works = 1, False
-            return "not in the database; see the error above"
-        return f"{run.id} in {paths.shown(self.store.path)} and {paths.shown(file.parent)}"
+        if file:
+            return f"{run.id} in {paths.shown(self.store.path)} and {paths.shown(file.parent)}"
+        return "not in the database; see the error above" if self.saver.is_on else "no (--no-save)"
 
     def report_briefly(self, run: Run, prefix: str) -> None:
         """One line, for a case among many."""
@@ -51,7 +49,7 @@ class Outcome:
         terminal.note(f"{prefix} {labels.case(run.row())}: {figure}")
 
     def nearest(self, run: Run, without: Collection[str] = ()) -> neighbours.Neighbours:
-        if run.status == "ok" and self.store_works:
+        if run.status == "ok" and not self.saver.has_failed:
             with contextlib.suppress(TrainspeedError):  # With --no-save there may be no database.
                 return neighbours.find(run, self.store.rows(neighbours.candidates(run), POOL_COLUMNS), without)
         return neighbours.Neighbours()

@@ -5,19 +5,36 @@ from __future__ import annotations
 import argparse
 import gc
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from trainspeed.cli import options
 from trainspeed.errors import InputError
 from trainspeed.record import FILTERS
 
+
+@dataclass(frozen=True)
+class View:
+    """Its chart is the function `chart` in the file of its name in report/charts."""
+
+    help: str
+    # What that function takes: the selected "rows", their "pools", or their "ranking".
+    draws: str = "pools"
+    has_table: bool = False
+    # Which of --baseline, --all, --raw and --legacy go with its chart, and with its table.
+    chart_options: tuple[str, ...] = ()
+    table_options: tuple[str, ...] = ()
+
+
 VIEWS = {
-    "compare": "devices side by side, per model (the default)",
-    "ranking": "one index for each card, over all like cases",
-    "batch": "throughput and memory against batch size",
-    "scaling": "speedup against the number of devices",
-    "relative": "relative speed of A/B pairs, with intervals",
-    "history": "one case across dates and labels",
+    "compare": View(
+        "devices side by side, per model (the default)", "pools", True, ("baseline", "all"), ("raw", "legacy")
+    ),
+    "ranking": View("one index for each card, over all like cases", "ranking", True, ("baseline",), ("baseline",)),
+    "batch": View("throughput and memory against batch size"),
+    "scaling": View("speedup against the number of devices", has_table=True),
+    "relative": View("relative speed of A/B pairs, with intervals", "rows"),
+    "history": View("one case across dates and labels"),
 }
 TABLES = {".md": "md", ".csv": "csv", ".json": "json", ".tex": "latex"}
 PICTURES = (".png", ".svg", ".pdf")
@@ -25,8 +42,8 @@ PICTURES = (".png", ".svg", ".pdf")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     views = parser.add_argument_group("views").add_mutually_exclusive_group()
-    for name, text in VIEWS.items():
-        views.add_argument(f"--{name}", dest="view", action="store_const", const=name, help=text)
+    for name, view in VIEWS.items():
+        views.add_argument(f"--{name}", dest="view", action="store_const", const=name, help=view.help)
     views.add_argument("--run", metavar="ID", help="one run's samples over time")
     views.add_argument("--html", type=Path, metavar="DIR", help="write the leaderboard, a static page")
 
@@ -51,21 +68,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _settle(args: argparse.Namespace) -> None:
     """Fills in what the options imply, and refuses those that contradict each other."""
-    view = "run" if args.run is not None else "html" if args.html else args.view
+    args.view = "run" if args.run is not None else "html" if args.html else args.view or "compare"
+    view = VIEWS.get(args.view, View("a run or a page, which have no options"))
     suffix = args.out.suffix.casefold() if args.out else None
-    if not args.table and (
-        args.raw or args.legacy or args.json or (suffix in TABLES and view in (None, "scaling", "ranking"))
-    ):
+    if not args.table and (args.raw or args.legacy or args.json or (suffix in TABLES and view.has_table)):
         args.table = "json" if args.json else TABLES.get(suffix or "", "md")
-    args.view = view or "compare"
-    if args.table and args.view not in ("compare", "scaling", "ranking"):
+    if args.table and not view.has_table:
         raise InputError(f"--{args.view} has no table to export; use --table --raw with the same filters.")
-    if args.baseline and args.view != "ranking" and (args.table or args.view != "compare"):
-        raise InputError("--baseline goes with --ranking and the --compare chart only.")
-    if args.all and (args.table or args.view != "compare"):
-        raise InputError("--all goes with the --compare chart only.")
-    if (args.raw or args.legacy) and args.view != "compare":
-        raise InputError(f"--raw and --legacy do not go with --{args.view}.")
+    for option in ("baseline", "all", "raw", "legacy"):
+        if getattr(args, option) and option not in (view.table_options if args.table else view.chart_options):
+            places = [f"the --{name} chart" for name, each in VIEWS.items() if option in each.chart_options]
+            places += [f"the --{name} table" for name, each in VIEWS.items() if option in each.table_options]
+            raise InputError(f"--{option} goes with {' and '.join(places)} only.")
     if args.html and os.path.isfile(args.html):
         raise InputError(f"--html {args.html} is a file; name a folder.")
     if args.html and args.out:

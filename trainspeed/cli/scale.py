@@ -17,6 +17,7 @@ from trainspeed.worker.host import usable_cores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "--procs 1,2,4,8 names the numbers of devices."
     options.add_case(parser, sweeps=False)
     options.add_parallel(parser, ladder=True)
     options.add_timing(parser)
@@ -71,7 +72,7 @@ def main(args: argparse.Namespace) -> int:
             display.clear()
             outcome.save(runs[-1])
     made = [run.row() for run in runs]
-    stored = outcome.store.rows({"model": [runs[0].model]}) if outcome.saves and outcome.store_works else []
+    stored = outcome.store.rows({"model": [runs[0].model]}) if outcome.has_saved_all else []
     ladder = ladder_with(made, stored)
     rows = tables.ladder_rows([ladder]) if ladder else []
     if args.json:

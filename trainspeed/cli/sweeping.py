@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from trainspeed import paths
 from trainspeed.cli import terminal
 from trainspeed.cli.outcome import Outcome
 from trainspeed.cli.progress import ProgressDisplay
-from trainspeed.errors import InputError, UnusableMachine
+from trainspeed.errors import InputError
 from trainspeed.jobs import model_case, sweep
 from trainspeed.jobs.launch.workers import Launcher
-from trainspeed.jobs.resume import Done
+from trainspeed.jobs.resume import finished_rows
 from trainspeed.names import printable
 from trainspeed.record import Row, Run
 from trainspeed.report import advice, labels, run_summary, sweep_table, units
@@ -56,62 +55,50 @@ class Sweep:
         self.earlier: list[Row] = []
 
     def skip_done(self) -> None:
-        done = Done(self.outcome.store, self.launcher, any(case.wants_largest for case in self.waiting))
-        self.display.phase("Looking for finished cases")
-        cases, self.waiting = self.waiting, []
-        for index, case in enumerate(cases):
-            self.display.progress(index / len(cases))
-            if row := done.find(case):
-                self.earlier.append(row)
-                self.outcome.exit_status |= row["status"] != "ok"
-            else:
-                self.waiting.append(case)
+        done = finished_rows(self.waiting, self.outcome.store, self.launcher, self.display)
         self.display.clear()
-        terminal.note(f"Skipping {len(self.earlier)} of {units.count(len(cases), 'case')}, already done here.")
+        terminal.note(f"Skipping {len(done)} of {units.count(len(self.waiting), 'case')}, already done here.")
+        self.earlier, self.waiting = list(done.values()), [case for case in self.waiting if case not in done]
+        self.outcome.exit_status |= any(row["status"] != "ok" for row in self.earlier)
 
-    @contextlib.contextmanager
-    def _left_out_if_refused(self, case: sweep.Entry) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            if isinstance(error, UnusableMachine):
-                raise
+    def _accepted(self, work: Callable[[sweep.Entry], sweep.Result]) -> Iterator[tuple[sweep.Entry, sweep.Result]]:
+        for case, result in sweep.attempts(self.waiting, work):
             self.display.clear()
-            terminal.error(f"Left out {_name(case)}: {error}")
-            self.outcome.exit_status = 1
+            if isinstance(result, InputError):
+                terminal.error(f"Left out {_name(case)}: {result}")
+                self.outcome.exit_status = 1
+            else:
+                yield case, result
 
     def list_cases(self) -> None:
         listed = 0
-        for case in self.waiting:
-            with self._left_out_if_refused(case):
-                model_case.check(case.config)
-                listed += 1
-                if self.outcome.as_json:
-                    terminal.print_json(_settings(case))
-                else:
-                    terminal.say(_name(case))
-        if self.waiting and not listed:
-            raise InputError("None of the cases can run.")
+        for case, _ in self._accepted(lambda case: model_case.check(case.config)):
+            listed += 1
+            if self.outcome.as_json:
+                terminal.print_json(_settings(case))
+            else:
+                terminal.say(_name(case))
         terminal.note(f"{units.count(listed, 'case')} would run.")
 
     def run(self) -> None:
         runs: list[Run] = []
-        self.display.is_terse, ends = True, [time.monotonic()]
+        starts: list[float] = []
+        self.display.is_terse = True
+
+        def run_case(case: sweep.Entry) -> Run:
+            starts.append(time.monotonic())
+            self.display.title = f"{self._position(len(starts) - 1, starts)} {_name(case)}"
+            return sweep.run_case(case, self.launcher, self.display)
+
         try:
-            for index, case in enumerate(self.waiting):
-                self.display.title = f"{self._position(index, ends)} {_name(case)}"
-                with self._left_out_if_refused(case):
-                    runs.append(sweep.run_case(case, self.launcher, self.display))
-                    self.display.clear()
-                    self.outcome.report_briefly(runs[-1], self._position(index, [*ends, time.monotonic()]))
-                ends.append(time.monotonic())
+            for _, run in self._accepted(run_case):
+                runs.append(run)
+                self.outcome.report_briefly(run, self._position(len(starts) - 1, [*starts, time.monotonic()]))
         except KeyboardInterrupt:
             self.display.clear()
-            if runs and self.outcome.saves:
+            if runs and self.outcome.saver.is_on:
                 terminal.note(f"Saved {units.count(len(runs), 'run')}; add --resume to go on from here.")
             raise
-        if not runs and self.waiting:
-            raise InputError("None of the cases can run.")
         if not self.outcome.as_json:
             self._close(runs)
 
@@ -139,5 +126,5 @@ class Sweep:
         if places := list(sweep_table.placement([(run, self.outcome.nearest(run, own)) for run in runs])):
             terminal.say()
             terminal.print_table(["Against", "Yours is", "Range", "Cases", ""], places, range(1, 4))
-        if runs and self.outcome.saves and self.outcome.store_works:
+        if runs and self.outcome.has_saved_all:
             terminal.say(f"Saved {units.count(len(runs), 'run')} in {paths.shown(self.outcome.store.path)}.")

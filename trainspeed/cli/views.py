@@ -7,11 +7,13 @@ import contextlib
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainspeed import paths
 from trainspeed.cli import terminal
+from trainspeed.cli.plot import VIEWS
 from trainspeed.compare import ranking
 from trainspeed.compare.pooling import POOL_COLUMNS, RATIO_ONLY, Pool, pool, why_unranked
 from trainspeed.compare.scaling import ladders
@@ -118,20 +120,17 @@ def _write_table(args: argparse.Namespace, rows: Sequence[Row], readable: Any = 
 
 
 def _chart(args: argparse.Namespace, rows: Sequence[Row], run: Run | None, filtered: bool) -> Chart:
-    from trainspeed.report.charts import batch, compare, history, relative, scaling, single, watched
-    from trainspeed.report.charts import ranking as ranking_chart
-
+    name = args.view if not run else "watched" if "timeline" in run.details else "single"
+    draw = import_module(f"trainspeed.report.charts.{name}").chart
     if run:
-        return (watched if "timeline" in run.details else single).chart(run)
-    if args.view == "ranking":
-        return ranking_chart.chart(_ranking(args, rows))
+        return draw(run)
+    view = VIEWS[name]
+    if view.draws == "ranking":
+        return draw(_ranking(args, rows))
     rows = [units.in_tokens(row) for row in rows]
-    if args.view == "relative":
-        return relative.chart(rows)
-    if args.view == "compare":
-        chart = compare.chart(_pools(rows), filtered, args.baseline, args.all)
-    else:
-        chart = {"batch": batch, "scaling": scaling, "history": history}[args.view].chart(_pools(rows))
+    if view.draws == "rows":
+        return draw(rows)
+    chart = draw(_pools(rows), filtered, args.baseline, args.all) if view.chart_options else draw(_pools(rows))
     chart.notes += filter(None, [_unranked_note(rows)])
     return chart
 

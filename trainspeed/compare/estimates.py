@@ -109,8 +109,8 @@ class Estimator:
         self._memory_factors: dict[bool, float] = {}
 
     @cached_property
-    def _figures(self) -> list[evidence.Figure]:
-        return evidence.figures(self._rows)
+    def _figures(self) -> list[Pool]:
+        return evidence.pools(self._rows)
 
     def _of_model(self, settings: Row) -> list[Row]:
         """One-device runs of this model, on any card."""

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from statistics import median
-from typing import NamedTuple
 
-from trainspeed.compare.pooling import RATIO_ONLY, why_unranked
+from trainspeed.compare.pooling import RATIO_ONLY, Pool, grouped, why_unranked
 from trainspeed.record import OWN_METHOD, WATCHED_METHOD, Key, Row, comparison_key
 from trainspeed.spec.config import MODES
 from trainspeed.spec.precisions import PRECISIONS
@@ -45,45 +43,27 @@ def like_case(key: Key) -> Key:
     return key._replace(method=OWN_METHOD, version=None) if is_our_step(key.method) else key
 
 
-class Figure(NamedTuple):
-    """One card's speed in one case: the median of its runs, in samples per second or as another tool's score."""
-
-    case: Key
-    card: str
-    speed: float
-    rows: list[Row]
-
-    @property
-    def row(self) -> Row:
-        return self.rows[0]
-
-
 def _counts(row: Row) -> bool:
     is_usable = why_unranked(row) in (None, RATIO_ONLY) and not any(flag in DISTURBED for flag in row["flags"])
     is_one_step = row["world_size"] == 1 and row["mode"] in MODES and row["method"] not in OTHER_METHODS
     return is_usable and is_one_step and not row["pair_id"] and not is_host_bound(row)
 
 
-def figures(rows: Iterable[Row]) -> list[Figure]:
-    groups: dict[tuple[Key, str], list[Row]] = {}
+def pools(rows: Iterable[Row]) -> list[Pool]:
+    """One for each card and like case."""
+    groups: dict[Key, list[Row]] = {}
     for row in filter(_counts, rows):
         key = comparison_key(row)
         if row["score"]:  # One command gave each card the 16 or 32 bits that it has.
             key = key._replace(precision="16 bits" if is_16_bit(key.precision) else "32 bits")
-        groups.setdefault((like_case(key), key.device), []).append(row)
-    return [
-        Figure(case, card, median(row["throughput"] or row["score"] for row in members), members)
-        for (case, card), members in groups.items()
-    ]
+        groups.setdefault(like_case(key)._replace(device=key.device), []).append(row)
+    return [Pool(key, members) for key, members in groups.items()]
 
 
-def by_case(found: Iterable[Figure]) -> list[list[Figure]]:
-    cases: dict[Key, list[Figure]] = {}
-    for figure in found:
-        cases.setdefault(figure.case, []).append(figure)
-    return list(cases.values())
+def by_case(found: Iterable[Pool]) -> list[list[Pool]]:
+    return list(grouped(found, like_case).values())
 
 
-def shared(found: Iterable[Figure]) -> list[list[Figure]]:
-    """The figures of each case that at least two cards have."""
+def shared(found: Iterable[Pool]) -> list[list[Pool]]:
+    """The pools of each case that at least two cards have."""
     return [members for members in by_case(found) if len(members) > 1]

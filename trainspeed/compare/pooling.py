@@ -56,7 +56,8 @@ class Pool:
 
     @cached_property
     def throughput(self) -> float:
-        return float(median(row["throughput"] for row in self.rows))
+        """Or the score, where another tool gives only that."""
+        return float(median(row["throughput"] or row["score"] for row in self.rows))
 
     @cached_property
     def range(self) -> tuple[float, float]:

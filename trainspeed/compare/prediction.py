@@ -16,8 +16,7 @@ import numpy
 
 from trainspeed.compare import cards, evidence, reference, roofline
 from trainspeed.compare.cards import Card
-from trainspeed.compare.evidence import Figure
-from trainspeed.compare.pooling import why_unranked
+from trainspeed.compare.pooling import Pool, why_unranked
 from trainspeed.names import device_key
 from trainspeed.protocol import Footprint
 from trainspeed.record import OWN_METHOD, Row, samples_per_step
@@ -141,7 +140,7 @@ def _effects(asked: Question, card: Card, parts: dict[str, float]) -> Effects:
     return {effect: weight * SPREADS[str(effect[0])] for effect, weight in weights.items()}
 
 
-def _useful(found: Sequence[Figure], asked: Question | None) -> list[Figure]:
+def _useful(found: Sequence[Pool], asked: Question | None) -> list[Pool]:
     """Of a very large database, the asked model's figures and then the latest."""
     found = [figure for figure in found if cards.of(figure.row["device"]) and figure.row["batch_size"]]
     model = asked and asked.settings["model"]
@@ -150,7 +149,7 @@ def _useful(found: Sequence[Figure], asked: Question | None) -> list[Figure]:
 
 
 class Speeds:
-    def __init__(self, found: Sequence[Figure], asked: Question | None = None) -> None:
+    def __init__(self, found: Sequence[Pool], asked: Question | None = None) -> None:
         self.figures = _useful(found, asked)
         effects, errors = [], []
         for figure in self.figures:
@@ -158,7 +157,7 @@ class Speeds:
             assert card
             parts = roofline.parts(known.footprint, card, figure.row)
             effects.append(_effects(known, card, parts))
-            errors.append(math.log(_samples(figure.row) / figure.speed / sum(parts.values())))
+            errors.append(math.log(_samples(figure.row) / figure.throughput / sum(parts.values())))
         self._columns = {effect: index for index, effect in enumerate(dict.fromkeys(e for own in effects for e in own))}
         self._design = numpy.array([self._vector(own) for own in effects]).reshape(len(effects), len(self._columns))
         self._inverse = numpy.linalg.inv(self._design @ self._design.T + SPREADS["run"] ** 2 * numpy.eye(len(effects)))

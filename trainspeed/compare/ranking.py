@@ -16,7 +16,7 @@ from typing import Any
 import numpy
 
 from trainspeed.compare import cards, evidence
-from trainspeed.compare.evidence import Figure
+from trainspeed.compare.pooling import Pool
 from trainspeed.names import UNKNOWN_DEVICE, device_key
 from trainspeed.record import OWN_METHOD, Row
 from trainspeed.stats import Estimate, t_critical
@@ -30,7 +30,7 @@ BASES = {
     "thin": f"it has under {THIN_CASES} like cases, or is linked to the others only by a mix of 16-bit and stock ones",
 }
 
-Cases = Sequence[Sequence[Figure]]
+Cases = Sequence[Sequence[Pool]]
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Ranking:
 
 def _linked(cases: Cases, baseline: str) -> list[str]:
     """The baseline, and then every card that a chain of cases joins to it."""
-    reached, waiting = {baseline: None}, [{figure.card for figure in case} for case in cases]
+    reached, waiting = {baseline: None}, [{figure.key.device for figure in case} for case in cases]
     while touching := [group for group in waiting if not group.isdisjoint(reached)]:
         waiting = [group for group in waiting if group.isdisjoint(reached)]
         reached |= dict.fromkeys(sorted(set().union(*touching)))
@@ -101,9 +101,12 @@ class Fit:
             return
         links, sums = numpy.zeros((len(place), len(place))), numpy.zeros(len(place))
         total, freedom = 0.0, 1 - len(place)
-        for case in (case for case in cases if case[0].card in place):
+        for case in (case for case in cases if case[0].key.device in place):
             # Taking each case's mean away removes its own term.
-            members, logs = [place[figure.card] for figure in case], numpy.log([figure.speed for figure in case])
+            members, logs = (
+                [place[figure.key.device] for figure in case],
+                numpy.log([figure.throughput for figure in case]),
+            )
             logs -= logs.mean()
             links[numpy.ix_(members, members)] += numpy.eye(len(case)) - 1 / len(case)
             sums[members] += logs
@@ -134,7 +137,7 @@ def _ratio(card: str, own: Sequence[Fit], base: str, bases: Sequence[Fit]) -> Es
     return Estimate(value) if math.isnan(reach) else Estimate(value, value / math.exp(reach), value * math.exp(reach))
 
 
-def _is_half(case: Sequence[Figure]) -> bool:
+def _is_half(case: Sequence[Pool]) -> bool:
     return evidence.is_16_bit(case[0].row["precision"])
 
 
@@ -144,9 +147,9 @@ def _best_linked(cases: Cases, among: Sequence[str] = ()) -> str:
     kinds: dict[str, set[bool]] = {}
     for case in cases:
         for figure in case:
-            neighbours.setdefault(figure.card, set()).update(other.card for other in case)
-            kinds.setdefault(figure.card, set()).add(_is_half(case))
-    count = Counter(figure.card for case in cases for figure in case)
+            neighbours.setdefault(figure.key.device, set()).update(other.key.device for other in case)
+            kinds.setdefault(figure.key.device, set()).add(_is_half(case))
+    count = Counter(figure.key.device for case in cases for figure in case)
     return max(sorted(among or neighbours), key=lambda card: (len(kinds[card]), len(neighbours[card]), count[card]))
 
 
@@ -165,13 +168,13 @@ def _anchor(cases: Cases) -> str:
     return _best_linked(cases, [card for card in gains if gains[card] <= median(gains.values())])
 
 
-def _is_usual(figure: Figure) -> bool:
+def _is_usual(figure: Pool) -> bool:
     """Nobody trains in 16 bits on a card that has no faster units for them."""
     card = cards.of(figure.row["device"])
     return not (card and evidence.is_16_bit(figure.row["precision"]) and card.unit_for(None) == "fp32")
 
 
-def _basis(own: Sequence[Figure]) -> str:
+def _basis(own: Sequence[Pool]) -> str:
     if len(own) < THIN_CASES:
         return "thin"
     return "measured" if any(row["method"] == OWN_METHOD for figure in own for row in figure.rows) else "outside"
@@ -181,18 +184,18 @@ def rank(rows: Iterable[Row], baseline: str | None = None) -> Ranking:
     """`baseline` is a device's name."""
     rows = list(rows)
     names = {device_key(row["device"]): row["device"] for row in rows if row["device"] != UNKNOWN_DEVICE}
-    if not (cases := evidence.shared(filter(_is_usual, evidence.figures(rows)))):
+    if not (cases := evidence.shared(filter(_is_usual, evidence.pools(rows)))):
         return Ranking(unlinked=sorted(names.values()))
     base = device_key(baseline) if baseline else _best_linked(cases)
     linked = set(_linked(cases, base))
-    if not (cases := [case for case in cases if case[0].card in linked]):
+    if not (cases := [case for case in cases if case[0].key.device in linked]):
         return Ranking(names[base], unlinked=sorted(names.values()))
     anchor = _anchor(cases)
     (half, full), mixed = _by_kind(cases, anchor), Fit(cases, anchor)
     bases = [fit for fit in (half, full) if base in fit.cards] or [mixed]
-    by_card: dict[str, list[Figure]] = {}
+    by_card: dict[str, list[Pool]] = {}
     for figure in (figure for case in cases for figure in case):
-        by_card.setdefault(figure.card, []).append(figure)
+        by_card.setdefault(figure.key.device, []).append(figure)
     places = []
     for card, own in by_card.items():
         # By the kinds that it shares with the baseline, or else by what it has.

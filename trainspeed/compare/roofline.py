@@ -7,6 +7,7 @@ from typing import Any
 
 from trainspeed.compare.cards import Card
 from trainspeed.protocol import Footprint
+from trainspeed.spec.optimizers import OPTIMIZERS, USUAL_OPTIMIZER, Optimizer
 from trainspeed.spec.precisions import FP32, STOCK
 
 # The usual shares of the peak. Convolutions can pass it, as Winograd's method saves arithmetic.
@@ -17,16 +18,14 @@ FALLING, FILLED_TFLOPS = 0.35, 40
 COMPILED_TRAFFIC = 0.45
 # A card cannot finish an operation sooner than this, and a usual host issues one no sooner than that.
 CARD_OPERATION_S, HOST_OPERATION_S = 1e-5, 4e-5
-# Passes over the trained weights in an update, fused and not, and the copies of them that its state holds.
-UPDATE_PASSES = {"sgd": (5, 11), "adam": (7, 21)}
-STATE_COPIES = {"sgd": 1, "adam": 2}
 
 # The columns of a run that say how it ran.
 Settings = Mapping[str, Any]
 
 
-def _optimizer(settings: Settings) -> str:
-    return "sgd" if settings["optimizer"] in (None, "sgd") else "adam"
+def _optimizer(settings: Settings) -> Optimizer:
+    """A model file may bring one of its own, and most of those cost what Adam does."""
+    return OPTIMIZERS.get(settings["optimizer"] or USUAL_OPTIMIZER, OPTIMIZERS["adam"])
 
 
 def _kind(card: Card, unit: str) -> str:
@@ -47,7 +46,7 @@ def parts(footprint: Footprint, card: Card, settings: Settings) -> dict[str, flo
     convolutions = CONVOLUTION_SHARE * filling * card.tflops[unit] * 1e12
     again = 4 / 3 if settings["checkpointing"] else 1
     bandwidth, fusing = BANDWIDTH_SHARE * card.bandwidth_gb_s * 1e9, COMPILED_TRAFFIC if settings["compile"] else 1
-    update = UPDATE_PASSES[_optimizer(settings)][not settings["fused_optimizer"]] * footprint.trained_bytes
+    update = _optimizer(settings).passes[not settings["fused_optimizer"]] * footprint.trained_bytes
     return {
         f"{_kind(card, product_unit)} products": again * samples * footprint.product_flops / products,
         f"{_kind(card, unit)} convolutions": again * samples * footprint.convolution_flops / convolutions,
@@ -72,7 +71,7 @@ def host_seconds(footprint: Footprint, settings: Settings) -> float:
 def peak_memory(footprint: Footprint, settings: Settings) -> float:
     """The larger of two moments: the turn to the backward pass, and the update."""
     trained, activations = footprint.trained_bytes, settings["batch_size"] * footprint.held_bytes
-    always = footprint.weight_bytes + STATE_COPIES[_optimizer(settings)] * trained
+    always = footprint.weight_bytes + _optimizer(settings).state_copies * trained
     turn = activations + footprint.held_once_bytes + (trained if settings["accumulation"] else 0)
     update = trained * (1 if settings["fused_optimizer"] else 2)
     return always + max(turn, update)

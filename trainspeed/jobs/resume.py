@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from trainspeed.compare.pooling import POOL_COLUMNS
 from trainspeed.errors import InputError, UnusableMachine
 from trainspeed.jobs.launch.workers import Launcher, WorkerFault
 from trainspeed.jobs.model_case import ModelCase
+from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.jobs.sampling import INTERRUPTED
 from trainspeed.jobs.sweep import Entry
 from trainspeed.machine import Machine
@@ -13,7 +16,7 @@ from trainspeed.record import Key, Row, comparison_key
 from trainspeed.results.store import Store
 
 
-class Done:
+class _Done:
     def __init__(self, store: Store, launcher: Launcher, with_largest: bool) -> None:
         self._launcher = launcher
         self._machines: dict[object, Machine] = {}
@@ -47,3 +50,15 @@ class Done:
             if row := latest.get(key._replace(batch_size=None) if entry.wants_largest else key):
                 return row
         return None
+
+
+def finished_rows(
+    cases: Sequence[Entry], store: Store, launcher: Launcher, observer: Observer = SILENT
+) -> dict[Entry, Row]:
+    done, rows = _Done(store, launcher, any(case.wants_largest for case in cases)), {}
+    observer.phase("Looking for finished cases")
+    for index, case in enumerate(cases):
+        observer.progress(index / len(cases))
+        if row := done.find(case):
+            rows[case] = row
+    return rows

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
-from trainspeed.errors import InputError
+from trainspeed.errors import InputError, UnusableMachine
 from trainspeed.jobs.launch.workers import Launcher, WorkerFault
 from trainspeed.jobs.model_case import ModelCase, measure
 from trainspeed.jobs.observer import SILENT, Observer
@@ -20,6 +20,7 @@ from trainspeed.spec.config import LARGEST, TRAINING_ONLY, WHOLE_LIMITS, Config,
 AXES = ("model", "input_size", "mode", "precision", "batch_size")
 MOST_CASES = 10_000
 FIELDS = {field.name for field in fields(Config)}
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -124,3 +125,20 @@ def run_case(case: Entry, launcher: Launcher, observer: Observer = SILENT) -> Ru
             return run.noting(largest_batch=True).sealed()
         observer.notice(f"Batch {batch} ran out of memory in the full run; trying a smaller one.")
         batch -= math.ceil(batch / 25)
+
+
+def attempts(cases: Sequence[Entry], work: Callable[[Entry], Result]) -> Iterator[tuple[Entry, Result | InputError]]:
+    """Each case with its result, or with why it was refused. A refusal ends the sweep only if all cases get one."""
+    refusals = []
+    for case in cases:
+        try:
+            result = work(case)
+        except UnusableMachine:
+            raise
+        except InputError as error:
+            refusals.append(error)
+            yield case, error
+        else:
+            yield case, result
+    if cases and len(refusals) == len(cases):
+        raise InputError(f"None of the cases can run. {refusals[0]}")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainspeed.compare import cards, ranking
-from trainspeed.compare.evidence import by_case, figures, is_host_bound
+from trainspeed.compare import cards, evidence, ranking
+from trainspeed.compare.evidence import by_case, is_host_bound
 from trainspeed.compare.pooling import RATIO_ONLY, Pool, grouped, interval, pool, why_unranked
 from trainspeed.record import COLUMNS, Key, Row
 from trainspeed.report import advice, labels, ranking_text, snippet, units
@@ -74,10 +74,10 @@ def _results(rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
         for rank, member in enumerate(sorted(case, key=lambda member: -member.throughput), 1):
             yield _ranked(member, index, rank)
     # Scores have no rank among throughputs, but can be set side by side with each other.
-    scores = by_case(figures(row for row in rows if why_unranked(row) == RATIO_ONLY))
+    scores = by_case(evidence.pools(row for row in rows if why_unranked(row) == RATIO_ONLY))
     for index, members in enumerate(scores, len(cases)):
-        for figure in sorted(members, key=lambda figure: -figure.speed):
-            speeds = dict.fromkeys(("speed", "low", "high"), _short(figure.speed))
+        for figure in sorted(members, key=lambda figure: -figure.throughput):
+            speeds = dict.fromkeys(("speed", "low", "high"), _short(figure.throughput))
             yield _result(figure.rows) | speeds | {"case": index, "unranked": RATIO_ONLY}
     done = {row["id"] for members in scores for figure in members for row in figure.rows}
     for row in rows:

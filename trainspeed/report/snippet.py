@@ -14,17 +14,12 @@ from trainspeed.compare.evidence import is_our_step
 from trainspeed.protocol import Counts
 from trainspeed.record import AB_METHOD, Row, Run
 from trainspeed.spec import model_arguments
-from trainspeed.spec.config import DEFAULT_LR, MODES, Config, option
+from trainspeed.spec.config import MODES, Config, option
+from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.plan import Layout, Plan, Recipe, Workload
 from trainspeed.spec.precisions import PRECISIONS, STOCK, Precision, narrow_weights
 from trainspeed.spec.registry import ModelRef
 from trainspeed.spec.switches import SWITCHES
-
-OPTIMIZERS = {
-    "sgd": "SGD(model.parameters(), lr={lr:g}, momentum=0.9, weight_decay=5e-4",
-    "adam": "Adam(model.parameters(), lr={lr:g}",
-    "adamw": "AdamW(model.parameters(), lr={lr:g}",
-}
 
 
 def command(plan: Plan) -> str:
@@ -61,7 +56,7 @@ def command_of(row: Row) -> str | None:
     model = ModelRef(row["model"], row["model"], weight_dtype=weights, lora=row["lora"], arguments=row["model_args"])
     tabled = reference.weighed(row["model"], None, 10, False)
     is_usual = tabled and tabled.counts.has_fixed_shapes and tabled.counts.setup.optimizer == row["optimizer"] == "sgd"
-    names_optimizer = row["optimizer"] in OPTIMIZERS and not (is_usual and row["lr"] in (None, DEFAULT_LR["sgd"]))
+    names_optimizer = row["optimizer"] in OPTIMIZERS and not (is_usual and row["lr"] in (None, OPTIMIZERS["sgd"].lr))
     workload = Workload(
         model=model,
         **{name: row[name] for name in ("mode", "batch_size", "input_size")},
@@ -88,16 +83,16 @@ def _set_up(run: Run, precision: Precision, step_hook: str | None) -> list[str]:
         lines += ["from trainspeed.accelerate.float8 import to_float8", "model = to_float8(model)"]
     lines += [line for name, switch in SWITCHES.items() if getattr(run, name) for line in switch.code]
     if run.compile:
-        options = ", options=trainspeed.accelerate.compiler_options(model)" if run.rewrite else ""
+        passes = ", options=trainspeed.accelerate.compiler_options(model)" if run.rewrite else ""
         compiled = {None: "model", "training_step": "model.training_step"}.get(step_hook, "train_step")
-        lines += [f"{compiled} = torch.compile({compiled}, dynamic=False{options})"]
+        lines += [f"{compiled} = torch.compile({compiled}, dynamic=False{passes})"]
     if run.mode != "train":
         return [*lines, "model.eval()"] if run.mode == "infer" else lines
-    options = ", fused=True" if run.fused_optimizer else ""
-    if run.cuda_graph and run.optimizer != "sgd":
-        options += ", capturable=True"
-    if options and run.optimizer in OPTIMIZERS and not step_hook:
-        lines += [f"optimizer = torch.optim.{OPTIMIZERS[run.optimizer].format(lr=run.lr)}{options})"]
+    if (optimizer := OPTIMIZERS.get(run.optimizer or "")) and not step_hook:
+        needed = {"fused": run.fused_optimizer, "capturable": run.cuda_graph and optimizer.counts_steps}
+        if options := "".join(f", {name}=True" for name in needed if needed[name]):
+            usual = ", ".join(f"{name}={value:g}" for name, value in {"lr": run.lr, **optimizer.options}.items())
+            lines += [f"optimizer = torch.optim.{optimizer.class_name}(model.parameters(), {usual}{options})"]
     if precision.scales_loss:
         lines += [f'scaler = torch.amp.GradScaler("{run.device_type}")']
         if run.fused_optimizer and run.optimizer == "sgd":

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainspeed import privacy, summary
+from trainspeed import git, privacy, summary
 from trainspeed.compare import reference
 from trainspeed.errors import InputError, StoreError
 from trainspeed.record import OWN_METHOD, WATCHED_METHOD, Run
@@ -144,23 +143,16 @@ def file_problems(path: Path) -> list[str]:
     return found
 
 
-def _git(checkout: Path, *arguments: str) -> bytes | None:
-    try:
-        done = subprocess.run(["git", "-C", checkout, *arguments], capture_output=True)
-    except OSError:
-        return None
-    return None if done.returncode else done.stdout
-
-
 def committed_problems(checkout: Path) -> list[str] | None:
     """Whether git holds only tracked results. The working copy of results.db may hold anything.
 
     None where there is no git checkout to ask.
     """
-    names, content = _git(checkout, "ls-files", "-z", "results"), _git(checkout, "show", ":./results.db")
-    if names is None or content is None:
+    try:
+        names, content = git.text(checkout, "ls-files", "-z", "results"), git.output(checkout, "show", ":./results.db")
+    except InputError:
         return None
-    files = [checkout / name for name in names.decode(errors="replace").split("\0") if name.endswith(".json")]
+    files = [checkout / name for name in names.split("\0") if name.endswith(".json")]
     found = [f"{file} is a local run; `git rm --cached` it" for file in files if file.parent.name == "local"]
     tracked = {runfile.id_in_name(file.name): file for file in files if file.parent.name != "local"}
     with tempfile.TemporaryDirectory() as folder:

@@ -10,14 +10,11 @@ from trainspeed.errors import InputError
 from trainspeed.names import printable
 from trainspeed.spec import model_arguments, registry
 from trainspeed.spec.frameworks import FRAMEWORKS
+from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.precisions import COMPRESSIONS, PRECISIONS, WEIGHT_DTYPES
 from trainspeed.spec.switches import SWITCHES
 
 MODES = ("train", "forward", "infer")
-DEFAULT_LR = {"sgd": 0.01, "adam": 1e-3, "adamw": 1e-3}
-OPTIMIZERS = tuple(DEFAULT_LR)
-SGD_OPTIONS: dict[str, Any] = {"momentum": 0.9, "weight_decay": 5e-4}
-ADAMW_DECAY = 0.01  # PyTorch's default
 
 LARGEST = "max"  # as a batch size
 TRAINING_ONLY = (
@@ -52,7 +49,7 @@ CHOICES = {
     "mode": MODES,
     "framework": tuple(FRAMEWORKS),
     "precision": tuple(PRECISIONS),
-    "optimizer": OPTIMIZERS,
+    "optimizer": tuple(OPTIMIZERS),
     "strategy": ("ddp", "fsdp"),
     "compression": COMPRESSIONS,
     "weight_dtype": WEIGHT_DTYPES,

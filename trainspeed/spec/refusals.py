@@ -5,6 +5,7 @@ from __future__ import annotations
 from trainspeed.errors import InputError
 from trainspeed.spec.config import PARALLEL_ONLY, Config, option
 from trainspeed.spec.frameworks import FRAMEWORKS, OPTIONAL
+from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.precisions import BF16, FP32, PRECISIONS, TF32
 from trainspeed.spec.registry import ModelRef
 from trainspeed.spec.switches import SWITCHES, Switch
@@ -36,6 +37,8 @@ def _check_framework(config: Config, model: ModelRef) -> None:
         raise lacking(model.name, f"take one of {framework.models}")
     if config.precision and config.precision not in framework.precisions:
         raise lacking(f"--precision {config.precision}", f"take one of {', '.join(framework.precisions)}")
+    if config.optimizer and config.framework not in OPTIMIZERS[config.optimizer].frameworks:
+        raise lacking(f"--optimizer {config.optimizer}")
     for name in (*OPTIONAL, *SWITCHES):
         is_used = (config.accumulation or 1) > 1 if name == "accumulation" else getattr(config, name)
         if is_used and name not in (*framework.options, *framework.switches):

@@ -11,11 +11,12 @@ import numpy as np
 
 from trainspeed import protocol
 from trainspeed.machine import Machine, Software
-from trainspeed.spec.config import DEFAULT_LR
+from trainspeed.spec.optimizers import OPTIMIZERS, USUAL_OPTIMIZER
 from trainspeed.spec.plan import Plan
-from trainspeed.worker import cuda_driver, host, timing
+from trainspeed.worker import cuda_driver, host
 from trainspeed.worker.backend import Backend
-from trainspeed.worker.proof import Proof, require_finite_output
+from trainspeed.worker.proof import require_finite_output
+from trainspeed.worker.stepping import Stepper
 
 # A change below this share of a tensor's largest value may be rounding.
 ROUNDING = 1e-5
@@ -85,35 +86,25 @@ class NumpyBackend(Backend):
     def prepare(self, request: protocol.Prepare) -> protocol.Prepared:
         self.plan, workload = request.plan, request.plan.workload
         self.step = self.build(self.plan, request.start_file)
-        self.proof = Proof(WeightEvidence(self.step)) if workload.trains else None
-        self.first_step_s: float | None = None
-        self.compile_s, steps = None, 0
+        self.stepper = Stepper(WeightEvidence(self.step) if workload.trains else None, self.step.synchronize)
         if self.plan.recipe.has("compile"):
-            first, second = (self.time_block(protocol.TimeBlock(1)).seconds for _ in range(2))
-            self.compile_s, steps = max(0.0, first - second), 2
-        if not workload.trains:
-            return protocol.Prepared(steps, protocol.Setup())
-        optimizer = workload.optimizer or "sgd"
-        return protocol.Prepared(steps, protocol.Setup(optimizer, workload.lr or DEFAULT_LR[optimizer]))
+            self.time_block(protocol.TimeBlock(1))
+            self.stepper.note_compile_time(self.time_block(protocol.TimeBlock(1)))
+        optimizer = workload.optimizer or USUAL_OPTIMIZER
+        setup = protocol.Setup(optimizer, workload.lr or OPTIMIZERS[optimizer].lr)
+        return protocol.Prepared(self.stepper.steps_done, setup if workload.trains else protocol.Setup())
 
     def time_block(self, request: protocol.TimeBlock) -> protocol.BlockTime:
-        block = timing.time_block(self.step.run, request.steps, self.step.synchronize)
-        self.first_step_s = self.first_step_s or block.seconds
+        block = self.stepper.time(self.step.run, request.steps)
         result = self.step.fetch(block.last_result)
-        if self.proof:
-            self.proof.observe(float(result), request.steps)
+        if self.stepper.proof:
+            self.stepper.proof.observe(float(result), request.steps)
         else:
             require_finite_output(bool(np.isfinite(result).all()))
         return protocol.BlockTime(block.seconds, block.backlog_s)
 
     def finish(self, request: protocol.Finish) -> protocol.Finished:
-        if self.proof:
-            self.proof.require()
-        return protocol.Finished(
-            self.first_step_s,
-            self.compile_s,
-            self.proof.first_loss if self.proof else None,
-            self.proof.final_loss if self.proof else None,
+        return self.stepper.finished(
             peak_memory_bytes=host.peak_resident_memory() if self.card is None else self.step.card_memory(),
             weights=np.concatenate(spaced(self.step.weights(), 64)).tolist() if self.plan.layout.strategy else [],
         )

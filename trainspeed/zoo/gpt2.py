@@ -1,8 +1,11 @@
 """GPT-2 with 124M parameters, trained to predict the next token. The size is the sequence length."""
 
-import torch
+from functools import partial
+
 from torch import Tensor, nn
 from torch.nn import functional
+
+from trainspeed.zoo import next_token
 
 OPTIMIZER, LR = "adamw", 1e-4
 HAS_CLASSES = False
@@ -50,10 +53,4 @@ def build(size: int, num_classes: int, variant: str, layers: int = 12, width: in
     return GPT2(layers, width, heads)
 
 
-def make_batch(batch_size: int, size: int, num_classes: int) -> tuple[Tensor, Tensor]:
-    text = torch.randint(VOCABULARY, (batch_size, size + 1))
-    return text[:, :-1].contiguous(), text[:, 1:].contiguous()
-
-
-def loss(logits: Tensor, target: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.flatten(0, 1).float(), target.flatten())
+make_batch, loss = partial(next_token.make_batch, VOCABULARY), next_token.loss

@@ -1,6 +1,7 @@
 """Llama 3.2 1B and Llama 3.1 8B, trained to predict the next token. The size is the sequence length."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainspeed.errors import InputError
+from trainspeed.zoo import next_token
 
 OPTIMIZER, LR = "adamw", 1e-4
 HAS_CLASSES = False
@@ -97,10 +99,4 @@ def build(size: int, num_classes: int, variant: str, **changes: Any) -> nn.Modul
     return Llama(SHAPES[variant]._replace(**changes))
 
 
-def make_batch(batch_size: int, size: int, num_classes: int) -> tuple[Tensor, Tensor]:
-    text = torch.randint(VOCABULARY, (batch_size, size + 1))
-    return text[:, :-1].contiguous(), text[:, 1:].contiguous()
-
-
-def loss(logits: Tensor, target: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.flatten(0, 1).float(), target.flatten())
+make_batch, loss = partial(next_token.make_batch, VOCABULARY), next_token.loss

@@ -3,27 +3,13 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainspeed import git
 from trainspeed.errors import InputError
-
-
-def _git(folder: Path, *arguments: str, **variables: str) -> str:
-    command = ["git", "-C", str(folder), *arguments]
-    try:
-        done = subprocess.run(
-            command, env=os.environ | variables, capture_output=True, encoding="utf-8", errors="replace"
-        )
-    except OSError as error:
-        raise InputError(f"rev= needs git, which cannot be started: {error.strerror}.") from error
-    if done.returncode:
-        cause = done.stderr.strip().partition("\n")[0].removeprefix("fatal: ")
-        raise InputError(f"git {arguments[0]} failed in {folder}: {cause}.")
-    return done.stdout.strip()
 
 
 @dataclass(frozen=True)
@@ -65,11 +51,11 @@ class Checkouts:
 
     def tree(self, inside: Path, revision: str | None) -> Tree:
         """Of the repository that holds the folder `inside`."""
-        repository = Path(_git(inside, "rev-parse", "--show-toplevel")).resolve()
+        repository = Path(git.text(inside, "rev-parse", "--show-toplevel")).resolve()
         if revision is None:
             return Tree(repository, repository)
         try:
-            commit = _git(repository, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+            commit = git.text(repository, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
         except InputError as error:
             remedy = f"In CI, fetch it first, or try origin/{revision}"
             raise InputError(f"The repository {repository} has no revision {revision!r}. {remedy}.") from error
@@ -81,8 +67,8 @@ class Checkouts:
         if is_new:
             root.mkdir(parents=True)
             index = str(folder / "index")  # one of our own
-            _git(repository, "read-tree", commit, GIT_INDEX_FILE=index)
-            _git(repository, "checkout-index", "--all", f"--prefix={root.as_posix()}/", GIT_INDEX_FILE=index)
+            git.output(repository, "read-tree", commit, GIT_INDEX_FILE=index)
+            git.output(repository, "checkout-index", "--all", f"--prefix={root.as_posix()}/", GIT_INDEX_FILE=index)
         return Tree(repository, root, commit)
 
     def close(self) -> None:

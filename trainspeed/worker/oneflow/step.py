@@ -10,24 +10,18 @@ import oneflow as flow
 from oneflow import nn
 
 from trainspeed.errors import InputError
-from trainspeed.spec.config import ADAMW_DECAY, DEFAULT_LR, SGD_OPTIONS
+from trainspeed.spec.optimizers import OPTIMIZERS, USUAL_OPTIMIZER
 from trainspeed.spec.plan import Plan, Workload
 from trainspeed.worker import start_arrays, timing
 from trainspeed.worker.oneflow import models
 
 
 def _optimizer(model: Any, workload: Workload) -> Any:
-    name = workload.optimizer or "sgd"
+    row = OPTIMIZERS[workload.optimizer or USUAL_OPTIMIZER]
     group: dict[str, Any] = {"params": list(model.parameters())}
     if workload.clip:
         group |= {"clip_grad_max_norm": float(workload.clip), "clip_grad_norm_type": 2.0}
-    # OneFlow's AdamW has no decay unless it is asked for.
-    kind, options = {
-        "sgd": (flow.optim.SGD, SGD_OPTIONS),
-        "adam": (flow.optim.Adam, {}),
-        "adamw": (flow.optim.AdamW, {"weight_decay": ADAMW_DECAY}),
-    }[name]
-    return kind([group], lr=float(workload.lr or DEFAULT_LR[name]), **options)
+    return getattr(flow.optim, row.class_name)([group], lr=float(workload.lr or row.lr), **row.options)
 
 
 class _Graph(nn.Graph):

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from trainspeed.errors import InputError
 from trainspeed.spec import model_arguments
-from trainspeed.spec.config import OPTIMIZERS, WHOLE_LIMITS, check_whole
+from trainspeed.spec.config import WHOLE_LIMITS, check_whole
+from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.registry import ModelRef
 from trainspeed.worker import faults
 from trainspeed.worker.torch import lightning, lora, precision

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, AdamW, Optimizer, SparseAdam
+from torch.optim import Optimizer
 
 from trainspeed.errors import InputError
-from trainspeed.spec.config import DEFAULT_LR, SGD_OPTIONS
+from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.plan import Plan
 from trainspeed.worker.faults import NotTrained, PartFailed
 from trainspeed.worker.torch.model_file import ModelFile
@@ -65,17 +64,18 @@ def _standard(model: nn.Module, name: str, fused: bool) -> list[Optimizer]:
     dense = [parameter for parameter in trainable(model) if parameter not in sparse]
     optimizers = [_dense(dense, name, fused)] if dense else []
     if sparse:
-        optimizers.append((SGD if name == "sgd" else SparseAdam)(list(sparse), lr=DEFAULT_LR[name]))
+        optimizers.append(getattr(torch.optim, OPTIMIZERS[name].for_sparse)(list(sparse), lr=OPTIMIZERS[name].lr))
     return optimizers
 
 
 def _dense(parameters: list[nn.Parameter], name: str, fused: bool) -> Optimizer:
+    row = OPTIMIZERS[name]
+    if fused and not row.can_fuse:
+        raise PartFailed("fused_optimizer", f"PyTorch has no fused {row.class_name}")
     # `fused=False` would also turn off PyTorch's default multi-tensor update.
-    options: dict[str, Any] = {"lr": DEFAULT_LR[name], "fused": fused or None}
-    if name != "sgd":
-        return (AdamW if name == "adamw" else Adam)(parameters, **options)
-    optimizer = SGD(parameters, **(SGD_OPTIONS | options))
-    if fused:
+    options = {**row.options, "fused": True} if fused else row.options
+    optimizer = getattr(torch.optim, row.class_name)(parameters, lr=row.lr, **options)
+    if fused and isinstance(optimizer, torch.optim.SGD):
         # Fused SGD leaves its momentum uninitialised if loss scaling skips the first update.
         # Starting from zero gives the same first step.
         for parameter in parameters:

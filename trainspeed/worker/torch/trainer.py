@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Sequence
 from statistics import median
 
@@ -15,7 +14,8 @@ from trainspeed.spec.precisions import STOCK
 from trainspeed.spec.switches import SWITCHES
 from trainspeed.worker import faults
 from trainspeed.worker.faults import NotTrained, PartFailed
-from trainspeed.worker.proof import Proof, require_finite_output
+from trainspeed.worker.proof import require_finite_output
+from trainspeed.worker.stepping import Stepper
 from trainspeed.worker.timing import time_block
 from trainspeed.worker.torch import devices, parallel, switches
 from trainspeed.worker.torch.batches import tensors
@@ -28,32 +28,25 @@ ALONE_BLOCKS = 5
 SMALLEST_LOSS_SCALE = 2.0**-10
 
 
-class Trainer:
+class Trainer(Stepper):
     def __init__(self, file: ModelFile, plan: Plan, device: torch.device, start_file: str | None = None) -> None:
         self.plan, self.device, self.room_bytes = plan, device, devices.room(device)
         if plan.recipe.has("cuda_graph"):
             torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
         self.step = Step(file, plan, device, start_file)
-        self.proof = (
-            Proof(ModelEvidence(self.step.model, may_clear=not self.step.has_phases)) if plan.workload.trains else None
-        )
-        self.synchronize = devices.synchronizer(device)
+        evidence = ModelEvidence(self.step.model, may_clear=not self.step.has_phases) if plan.workload.trains else None
+        super().__init__(evidence, devices.synchronizer(device))
         self.loss_scale = self.step.loss_scale()
-        self.steps_done = 0
-        self.first_step_s: float | None = None
-        self.compile_s: float | None = None
 
     def set_up(self) -> int:
         """Runs the steps that compiling, loss scaling and graph capture need first. Returns their number."""
-        started = time.perf_counter()
         if self.plan.recipe.has("compile") or self.step.scaler:
             while self.block(1).skipped:
                 pass
         if self.plan.recipe.has("compile"):
             if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
                 raise PartFailed("compile", "torch.compile ran the model eagerly; is TORCHDYNAMO_DISABLE set?")
-            block = self.block(1)
-            self.compile_s = max(0.0, time.perf_counter() - started - self.steps_done * block.seconds)
+            self.note_compile_time(self.block(1))
         if self.plan.recipe.has("cuda_graph"):
             self._capture()
         return self.steps_done
@@ -72,7 +65,7 @@ class Trainer:
     def block(self, steps: int) -> BlockTime:
         if parallel.has_joined():
             parallel.barrier(self.device)  # so that no rank's clock runs while it waits for another to start
-        block = time_block(self.step.run, steps, self.synchronize)
+        is_first, block = not self.steps_done, self.time(self.step.run, steps)
         scale = self.step.loss_scale()
         skipped, self.loss_scale = scale < self.loss_scale, scale
         if self.proof:
@@ -82,24 +75,14 @@ class Trainer:
             require_finite_output(all(torch.isfinite(tensor).all() for tensor in tensors(block.last_result)))
         if scale < SMALLEST_LOSS_SCALE:
             raise NotTrained("The gradients overflow in fp16 at every loss scale; try --precision bf16")
-        if not self.steps_done:
-            self.first_step_s = block.seconds
-            if not self.plan.recipe.has("cuda_graph"):
-                devices.reset_peak_memory(self.device)  # Autotuning's trial workspaces are not the model's.
-        self.steps_done += steps
+        if is_first and not self.plan.recipe.has("cuda_graph"):
+            devices.reset_peak_memory(self.device)  # Autotuning's trial workspaces are not the model's.
         return BlockTime(block.seconds, block.backlog_s, skipped)
 
     def finish(self) -> Finished:
-        if self.proof:
-            self.proof.require()
         has_peak = self.steps_done > 1 or self.device.type == "cpu"
         is_replica = self.plan.layout.strategy == "ddp"
-        return Finished(
-            self.first_step_s,
-            self.compile_s,
-            self.proof.first_loss if self.proof else None,
-            self.proof.final_loss if self.proof else None,
-            self.proof.trained_share if self.proof else None,
+        return self.finished(
             loss_scale=self.loss_scale if self.step.scaler else None,
             peak_memory_bytes=devices.peak_memory(self.device) if has_peak else None,
             spilled=devices.has_spilled(self.device, self.room_bytes),

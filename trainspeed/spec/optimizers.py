@@ -1,0 +1,34 @@
+"""The optimizers that --optimizer can name. Options, workers, estimates, advice and printed code read this table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    # In torch.optim. In lower case, it is the name.
+    class_name: str
+    lr: float
+    options: Mapping[str, float]
+    # The copies of the weights that its state holds, and its passes over the weights in an update: fused, and not.
+    state_copies: int
+    passes: tuple[int, int]
+    can_fuse: bool = False
+    # It counts its steps, and must be told to do so on the device for a CUDA graph.
+    counts_steps: bool = True
+    # The class that updates a table with sparse gradients.
+    for_sparse: str = "SparseAdam"
+    frameworks: tuple[str, ...] = ("torch",)
+
+
+_ALL = ("torch", "oneflow", "jax")
+_TABLE = (
+    Optimizer("SGD", 0.01, {"momentum": 0.9, "weight_decay": 5e-4}, 1, (5, 11), True, False, "SGD", _ALL),
+    Optimizer("Adam", 1e-3, {}, 2, (7, 21), can_fuse=True, frameworks=_ALL),
+    # This decay is PyTorch's default, but not OneFlow's.
+    Optimizer("AdamW", 1e-3, {"weight_decay": 0.01}, 2, (7, 21), can_fuse=True, frameworks=_ALL),
+)
+OPTIMIZERS = {optimizer.class_name.lower(): optimizer for optimizer in _TABLE}
+USUAL_OPTIMIZER = "sgd"
