@@ -13,10 +13,10 @@ from helpers import ROOT, python
 from trainspeed.cli.main import COMMANDS, build_parser
 from trainspeed.jobs.suite import tomllib
 
-# Each layer may import only those before it. `config` and `measure` hold released import paths.
+# Each layer may import only those before it.
 LAYERS = [
-    *("errors", "paths", "names", "privacy", "stats", "spec", "config", "machine", "protocol", "record", "summary"),
-    *("zoo", "accelerate", "measure", "worker", "compare", "results", "jobs", "report", "library", "cli"),
+    *("errors", "paths", "names", "privacy", "git", "stats", "spec", "machine", "protocol", "record", "summary"),
+    *("zoo", "accelerate", "worker", "compare", "results", "jobs", "report", "library", "cli"),
 ]
 FRAMEWORKS = {"torch", "torchvision", "timm", "thop", "triton", "jax", "torchax", "oneflow", "flowvision"}
 FRAMEWORKS |= {"transformers", "peft", "torchao"}
@@ -53,6 +53,19 @@ def test_help_loads_nothing_heavy():
         "print(sorted({'torch', 'matplotlib', 'sqlite_utils', 'numpy'} & set(sys.modules)))"
     )
     assert python(code, stdout=subprocess.PIPE).communicate()[0] == "[]\n"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_is_short_and_the_rest_is_one_flag_away(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    texts = []
+    for flag in ("--help", "--help-all"):
+        with pytest.raises(SystemExit):
+            build_parser(command).parse_args([flag])
+        texts.append(capsys.readouterr().out)
+    assert len(texts[0].splitlines()) <= 50 and "--help-all" in texts[0]
+    assert all(action.option_strings[0] in texts[1] for action in build_parser(command)._actions if action.option_strings)
+    assert command != "run" or texts[0].splitlines()[2] == "examples:"
 
 
 @pytest.mark.parametrize("command", COMMANDS)

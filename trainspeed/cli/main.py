@@ -34,6 +34,30 @@ COMMANDS = {
     "forget": ("forget", "remove a local run"),
     "plot": ("plot", "chart and tabulate results (also: python plot.py)"),
 }
+EXAMPLES = """examples:
+  {0} -m ResNet50 -b 64 -s 224    measure this card
+  {0} -m GPT2 --fast              as fast as it can go
+  {0} -m Llama_1B --lora 16       fine-tune with adapters
+  {0} --suite quick               place it among others
+  {0} watch train.py              why is my script slow?
+  {0} estimate -m Llama_1B        which card, and will it fit?"""
+# Of a command with more options than MOST_IN_HELP, --help shows only these.
+MOST_IN_HELP = 20
+USUAL_OPTIONS = {
+    *("help", "help_all", "model", "batch_size", "input_size", "fast", "precision", "suite"),
+    *("budget", "baseline", "candidate", "min_ratio", "max_ms", "on", "samples", "epochs", "workers"),
+    *("view", "run", "html", "table", "out"),
+}
+
+
+class _Help(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        if self.dest == "help" and len(parser._actions) > MOST_IN_HELP:
+            for action in parser._actions:
+                if action.option_strings and action.dest not in USUAL_OPTIONS:
+                    action.help = argparse.SUPPRESS
+        parser.print_help()
+        parser.exit()
 
 
 class Parser(argparse.ArgumentParser):
@@ -47,13 +71,17 @@ def build_parser(command: str) -> Parser:
     module, purpose = COMMANDS[command]
     program = os.path.basename(sys.argv[0]).replace("__main__.py", "trainspeed")
     commands = "\n".join(f"  {name:<10}{text}" for name, (_, text) in COMMANDS.items())
+    overview = f"{EXAMPLES.format(program)}\n\ncommands, each with its own --help:\n{commands}"
     parser = Parser(
         prog=program if command == "run" or program == "plot.py" else f"{program} {command}",
         usage="%(prog)s [COMMAND] [options]" if command == "run" else None,
-        description=f"commands, each with its own --help:\n{commands}" if command == "run" else purpose,
+        description=overview if command == "run" else purpose,
         formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
         allow_abbrev=False,  # An abbreviation would stop working when an option is added.
     )
+    parser.add_argument("-h", "--help", action=_Help, nargs=0, help="show the usual options")
+    parser.add_argument("--help-all", action=_Help, nargs=0, help="show all options")
     parser.add_argument("--version", action="version", version=f"trainspeed {__version__}")
     parser.add_argument("--debug", action="store_true", help="show tracebacks and what workers print")
     implementation = importlib.import_module(f"trainspeed.cli.{module}")
