@@ -58,6 +58,7 @@ class Block(nn.Module):
         super().__init__()
         self.depth = shape.width // shape.heads
         self.first_norm, self.second_norm = (nn.RMSNorm(shape.width, EPSILON) for _ in range(2))
+        # One packed product for all three would be no faster: joining their gradients costs what it saves.
         self.query, self.merge = (nn.Linear(shape.width, shape.width, bias=False) for _ in range(2))
         self.key, self.value = (nn.Linear(shape.width, shape.key_heads * self.depth, bias=False) for _ in range(2))
         self.gate, self.expand = (nn.Linear(shape.width, shape.inner_width, bias=False) for _ in range(2))

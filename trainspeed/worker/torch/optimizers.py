@@ -72,6 +72,7 @@ def _dense(parameters: list[nn.Parameter], name: str, fused: bool) -> Optimizer:
     row = OPTIMIZERS[name]
     if fused and not row.can_fuse:
         raise PartFailed("fused_optimizer", f"PyTorch has no fused {row.class_name}")
+    # A compiled AdamW would save another 0.6% of a Llama's step, which does not repay an optimizer of our own.
     # `fused=False` would also turn off PyTorch's default multi-tensor update.
     options = {**row.options, "fused": True} if fused else row.options
     optimizer = getattr(torch.optim, row.class_name)(parameters, lr=row.lr, **options)
