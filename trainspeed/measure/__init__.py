@@ -1,1 +1,0 @@
-"""Kept for one import that `tune` prints; see `rewrites`."""
