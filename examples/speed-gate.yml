@@ -1,5 +1,5 @@
 # For .github/workflows/ of a project whose pull requests must not slow training down.
-# It expects a runner with a GPU, trainspeed and your project's dependencies.
+# It expects a runner of version 2.327.1 or later, with a GPU, trainspeed and your project's dependencies.
 # MODEL is a model file in your repository that builds your model from your own modules: see docs/gate.md.
 name: Speed gate
 
@@ -14,7 +14,7 @@ jobs:
   speed:
     runs-on: [self-hosted, gpu]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
       - name: Compare with the base branch

@@ -20,15 +20,15 @@ jobs:
       name: github-pages
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
-      - run: grep -E '^(sqlite-utils|rich)' requirements.txt | xargs -d '\n' pip install
+      - run: grep -E '^(sqlite-utils|rich|numpy)' requirements.txt | xargs -d '\n' pip install
       - run: python TrainingBenchmark.py validate
       - run: python plot.py --html site
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: site
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
