@@ -1,15 +1,18 @@
 """Record what a release stores and prints, for tests/test_released.py. For maintainers.
 
-    python scripts/pin_release.py CHECKOUT tests/released/format-N
+    python scripts/pin_release.py CHECKOUT tests/released/COMMIT
 
-CHECKOUT is the released commit. The folder must already hold `models/` and `suite.toml`; copy them from the last one.
+CHECKOUT is the released commit. The folder must already hold `models/`, `suite.toml` and `program.py`; copy them from
+the last one, and add what the release's manual newly shows.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +31,8 @@ MEASURED = {
     "two ranks": f"{TINY} --procs 2 --compression fp16 {SHORT}",
     "loader": "loader --workers 1 -b 2 -s 16 --steps 12 --warmup 2",
     "ab": f"ab {TINY} --device cpu --threads 1 --warmup 2 --max-time 0.01 --candidate channels_last=on",
+    "watch": "watch --db results.db --json models/train.py",
+    "lora": f"-m GPT2 --set layers=2 --set width=16 --set heads=2 -b 2 -s 8 --lora 2 --checkpointing {SHORT}",
 }
 IMPORTED = [
     "tests/data/table.md",
@@ -48,9 +53,10 @@ OTHER_JSON = [
     f"loader {TINY} --workers 1 --no-save {SHORT}",
     f"tune {TINY} --device cpu --budget 1 --no-save",
     "validate results.db.runs",
+    "estimate -m ResNet50 --on 4090 --db results.db",
     "plot --scaling --db results.db",
 ]
-COMMANDS = "run models doctor tune scale loader ab import submit validate forget plot"
+COMMANDS = "run models doctor watch estimate tune scale loader ab import submit validate forget plot"
 
 
 def main(checkout: Path, folder: Path) -> None:
@@ -62,13 +68,18 @@ def main(checkout: Path, folder: Path) -> None:
         return [json.loads(line) for line in output(f"{arguments} --json").splitlines()]
 
     made = {name: rows(f"{arguments} --db results.db")[0] for name, arguments in MEASURED.items()}
+    subprocess.run(
+        [sys.executable, "program.py"], cwd=folder, env=os.environ | {"PYTHONPATH": str(checkout)}, check=True
+    )
+    shutil.rmtree(folder / "own.db.runs")
+    (folder / "own.db").unlink()
     output(f"import {shlex.join(str(checkout / name) for name in IMPORTED)} --db results.db")
     record = {
         "measured": {name: [MEASURED[name], row["id"], " ".join(row)] for name, row in made.items()},
         "pools": [row["run_ids"] for row in rows("plot --db results.db")],
         "keys": {arguments: " ".join(rows(arguments)[-1]) for arguments in OTHER_JSON},
         "flags": {
-            name: " ".join(sorted(set(re.findall(r"(?:^  |, )(--?\w[\w-]*)", output(f"{name} --help"), re.M))))
+            name: " ".join(sorted(set(re.findall(r"(?:^  |, )(--?\w[\w-]*)", output(f"{name} --help-all"), re.M))))
             for name in COMMANDS.split()
         },
         "suite": rows("--suite suite.toml --dry-run"),
