@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import getpass
+import hashlib
 import os
 import re
 import socket
@@ -52,6 +53,19 @@ PRIVATE_PATTERNS = {
     "address": re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?![\w.])|[\w.+-]+@[\w-]+\.[A-Za-z][\w.-]*"),
 }
 
+_REST = rf"(?:{_FOLDER}[\\/]+)*[^\s'\"]*"
+# In --set or --label, where a slash alone does not make a path: branches and models on a hub have one too.
+GIVEN_PATH = re.compile(
+    rf"""
+    \b[a-z][a-z0-9]*://[^\s'\"]+                                               # a URL
+    | (?<![\w/.)\]<]) (?:~[\w.-]*|\.\.?|\$\{{?\w+\}}?)? /+ (?=[^\s/-]) (?-x:{_REST})  # from /, ~, . or $HOME
+    | (?: \\\\[\w.-]+ | (?<!\w)(?:~|\.\.?|%\w+%) ) \\+ (?=\w\w) (?-x:{_REST})  # the same on Windows
+    | \b[A-Za-z]:[\\/]+ (?-x:{_REST})
+    | (?:[\w.-]+[\\/]+)+ [\w.-]*\.(?:[A-Za-z]{{2,}}|h5) (?![\w-])              # a file in a folder
+    """,
+    re.VERBOSE,
+)
+
 
 def own_names() -> dict[str, re.Pattern[str]]:
     """Patterns for this machine's host name and user name."""
@@ -73,6 +87,15 @@ def scrub(text: str, folders: Iterable[str] = ()) -> str:
     for kind, pattern in (PRIVATE_PATTERNS | own_names()).items():
         text = pattern.sub(f"<{kind}>", text)
     return text
+
+
+def stand_in(path: str) -> str:
+    """What a run holds in place of a path. It still tells one from another."""
+    return f"<path #{hashlib.sha256(path.encode(errors='backslashreplace')).hexdigest()[:12]}>"
+
+
+def without_paths(label: str) -> str:
+    return GIVEN_PATH.sub(lambda path: stand_in(path[0]), label)
 
 
 def speed_variables(environment: Mapping[str, str]) -> dict[str, str]:

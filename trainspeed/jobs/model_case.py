@@ -19,7 +19,7 @@ from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.jobs.planning import Planner
 from trainspeed.machine import Machine
 from trainspeed.record import Key, Run
-from trainspeed.spec import refusals, registry
+from trainspeed.spec import model_arguments, refusals, registry
 from trainspeed.spec.config import Config, option
 from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.spec.plan import Plan
@@ -100,8 +100,6 @@ class ModelCase(Case[ModelSession]):
             )
 
     def _open(self) -> ModelSession:
-        if ranks.has_ranks(self.config) and (notice := FRAMEWORKS[self.config.framework].ranks_notice):
-            self.observer.notice(notice)
         if (copies := ranks.unconnected_copies()) > 1:
             self.observer.notice(
                 f"This may be one of {copies} tasks of srun or mpirun. They do not train together, and each saves a "
@@ -156,6 +154,8 @@ class ModelCase(Case[ModelSession]):
         self.observer.notice(f"{self.fallbacks[part]}. Going on without it.")
 
     def _scrubbed(self, text: str) -> str:
+        for path in model_arguments.paths(self.model.arguments):
+            text = text.replace(path, privacy.stand_in(path))
         return privacy.scrub(text, [os.path.dirname(self.model.file)])
 
     def _untimed_run(self, plan: Plan, setup: protocol.Setup | None) -> Run:

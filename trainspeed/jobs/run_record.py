@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from typing import Any, TypeVar
 
 import trainspeed
-from trainspeed import summary
+from trainspeed import privacy, summary
 from trainspeed.jobs import rank_checks, telemetry
 from trainspeed.jobs.case import Session
 from trainspeed.jobs.model_session import ModelSession
@@ -39,7 +39,7 @@ def begun(settings: Mapping[str, Any], machine: Machine, config: Config) -> Run:
     run = Run(
         created_at=timestamp(datetime.now(timezone.utc)),
         trainspeed_version=trainspeed.__version__,
-        label=config.label,
+        label=config.label and privacy.without_paths(config.label),
         price_per_hour=config.price_per_hour,
         **settings,
         **machine.columns(),

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import ast
 import json
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from trainspeed.errors import InputError
+from trainspeed.privacy import GIVEN_PATH, stand_in
 
 LONGEST = 1000
 WORDS = {"true": True, "false": False, "null": None}
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
 def _value(text: str) -> Any:
@@ -51,6 +55,21 @@ def canonical(given: object) -> str | None:
     if len(text) > LONGEST:
         raise InputError(f"--set takes at most {LONGEST:,} characters in all.")
     return text if arguments else None
+
+
+def paths(text: str | None) -> list[str]:
+    """The strings that are or hold a path, at any depth of what `canonical` gives. The longest come first."""
+
+    def is_path(value: str) -> bool:
+        return bool(GIVEN_PATH.search(value) or (re.search(r"\w[\\/]", value) and os.path.exists(value)))
+
+    return sorted(filter(is_path, map(json.loads, _JSON_STRING.findall(text or ""))), key=len, reverse=True)
+
+
+def without_paths(text: str | None) -> str | None:
+    """As a run holds it."""
+    hidden = {json.dumps(path): json.dumps(stand_in(path)) for path in paths(text)}
+    return text and _JSON_STRING.sub(lambda string: hidden.get(string[0], string[0]), text)
 
 
 def pairs(text: str | None) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainspeed.spec import model_arguments
 from trainspeed.spec.precisions import PRECISIONS, STOCK, Precision
 from trainspeed.spec.registry import ModelRef
 from trainspeed.spec.switches import REWRITE_VERSION, SWITCHES
@@ -100,7 +101,7 @@ class Plan:
             unit=workload.unit,
             tokens_per_sample=workload.tokens_per_sample,
             lora=workload.model.lora,
-            model_args=workload.model.arguments,
+            model_args=model_arguments.without_paths(workload.model.arguments),
             weight_dtype=workload.weight_dtype,
             autocast_too=self.recipe.autocast_too or None,
             optimizer=workload.optimizer,
