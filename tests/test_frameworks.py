@@ -12,6 +12,7 @@ import torch
 from helpers import ROOT, planner
 
 from trainspeed import load_runs, protocol
+from trainspeed.jobs.launch.workers import ON_LOOPBACK
 from trainspeed.machine import Machine
 from trainspeed.spec import registry
 from trainspeed.spec.config import Config
@@ -25,8 +26,6 @@ PYTHON = {name: str(ROOT / f".venv-{name}" / "bin" / "python") for name in ("one
 if importlib.util.find_spec("torchax"):
     PYTHON["jax"] = sys.executable
 SMALL = ["-m", "ResNet18", "-b", 4, "-s", 32, "--device", "cpu", "--json"]
-# Stands in for `ip netns`, and needs no privileges: OneFlow's ranks listen on every interface.
-LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
 def using(framework):
@@ -45,7 +44,7 @@ def probe(function, config, **arguments):
     arguments["plan"] = plan_of(config)
     command = [PYTHON[config.framework], ROOT / "tests" / "probe.py", function, protocol.encode(arguments)]
     if config.procs:
-        command = [*LOOPBACK_ONLY, "sh", "-c", 'RANK=1 "$@" >&2 & RANK=0 "$@"', "-", *command]
+        command = [*ON_LOOPBACK, "sh", "-c", 'RANK=1 "$@" >&2 & RANK=0 "$@"', "-", *command]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout.splitlines()[-1])
@@ -213,24 +212,19 @@ def test_oneflows_loader(cli, pipeline, workers):
     assert (row["status"], row["framework"], row["mode"]) == ("ok", "oneflow", "loader"), row["error"]
 
 
-def isolated(*arguments):
-    command = [*LOOPBACK_ONLY, sys.executable, ROOT / "TrainingBenchmark.py", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
-
-
 @pytest.mark.parametrize("way", ["--compile", "--no-compile"])
-def test_oneflow_on_two_ranks(db, way):
-    done = isolated(*SMALL, "--steps", 6, "--procs", 2, way, *using("oneflow"))
-    assert done.returncode == 0 and "every network interface" in done.stderr, done.stderr
+def test_oneflow_on_two_ranks(cli, db, way):
+    result = cli(*SMALL, "--steps", 6, "--procs", 2, way, *using("oneflow"))
+    assert result.status == 0, result.err
     (run,) = load_runs(db)
     assert (run.world_size, run.backend, run.details["weight_spread"]) == (2, "oneflow", 0)
     assert run.final_loss < run.first_loss and run.all_reduce_bytes_per_s > 0
 
 
 @pytest.mark.parametrize("mode, more", [("train", ""), ("forward", ",compile=on")])
-def test_ab_on_two_ranks(mode, more):
-    done = isolated("ab", *SMALL, "--mode", mode, "--max-time", 1, "--procs", 2, *side("oneflow", more))
-    assert json.loads(done.stdout)["error"] is None, done.stderr
+def test_ab_on_two_ranks(cli, mode, more):
+    result = cli("ab", *SMALL, "--mode", mode, "--max-time", 1, "--procs", 2, *side("oneflow", more))
+    assert result.row["error"] is None, result.err
 
 
 @pytest.mark.gpu

@@ -1,21 +1,28 @@
 """What --framework does without the other frameworks: refusals, install commands, and the shared rules."""
 
+import contextlib
 import importlib.util
 import re
+import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 from helpers import AMPERE, VOLTA, make_run, planner
 
-from trainspeed.errors import InputError
-from trainspeed.jobs.launch import rank_faults
+from trainspeed.errors import InputError, UnusableMachine
+from trainspeed.jobs.launch import rank_faults, workers
+from trainspeed.jobs.model_session import ModelSession
+from trainspeed.jobs.observer import SILENT
 from trainspeed.protocol import Fault
 from trainspeed.results.store import Store
 from trainspeed.spec import frameworks, registry
 from trainspeed.spec.config import Config
 from trainspeed.worker import cuda_driver, numpy_backend, start_arrays
 from trainspeed.worker.faults import NotTrained
+from trainspeed.worker.oneflow import loopback
 
 
 @pytest.mark.parametrize(
@@ -125,6 +132,57 @@ def test_the_rank_that_died_is_named_before_the_one_that_aborted_over_it():
     endings = ["signal 6 (Aborted)", "signal 9 (Killed)"]
     reports = [Fault("failed", ending) for ending in endings]
     assert str(rank_faults.failure(reports, False, 900)).startswith("Rank 1")
+
+
+# Its ranks meet as OneFlow's do, on import. It binds only after it has seen that there is no way out.
+STAND_IN = """
+import os, socket, time
+from trainspeed.worker.oneflow.loopback import why_exposed
+assert not why_exposed()
+port = int(os.environ["MASTER_PORT"])
+if os.environ["RANK"] == "0":
+    server = socket.create_server(("0.0.0.0", port))
+    server.accept()
+else:
+    while socket.socket().connect_ex(("127.0.0.1", port)):
+        time.sleep(0.01)
+__version__, set_num_threads = os.environ["MASTER_PORT"], int
+"""
+
+
+@pytest.fixture
+def oneflow_ranks(tmp_path):
+    """Opens two ranks of the stand-in, and returns the port on which they listen."""
+    if sys.platform != "linux":
+        pytest.skip("needs Linux's namespaces")
+    (tmp_path / "oneflow.py").write_text(STAND_IN)
+    with contextlib.ExitStack() as stack:
+
+        def opened():
+            launcher = stack.enter_context(workers.Launcher(None, "oneflow", {"PYTHONPATH": str(tmp_path)}))
+            session = ModelSession(Config(framework="oneflow", procs=2, device="cpu", timeout=20), launcher, SILENT)
+            stack.callback(session.close)
+            return int(session.wait_until_open().software.framework_version)
+
+        yield opened
+
+
+def test_oneflows_ranks_reach_each_other_and_cannot_be_reached(oneflow_ranks):
+    if subprocess.run(["unshare", "--net", "--map-root-user", "true"], capture_output=True).returncode:
+        pytest.skip("this system allows no namespace")
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", oneflow_ranks()))
+
+
+def test_without_a_namespace_oneflows_ranks_are_refused(oneflow_ranks, monkeypatch):
+    if not loopback.why_exposed():
+        pytest.skip("this machine has no network")
+    denied = "import ctypes, runpy, sys, types\nctypes.set_errno(1)\ndel sys.argv[0]\n"
+    denied += "ctypes.CDLL = lambda *_, **__: types.SimpleNamespace(unshare=lambda flags: -1)\n"
+    denied += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    monkeypatch.setattr(workers, "ON_LOOPBACK", (sys.executable, "-c", denied, loopback.__file__))
+    with pytest.raises(UnusableMachine, match=r"every network interface.* refused one: Operation not permitted"):
+        oneflow_ranks()
 
 
 def test_a_panel_of_ratios_has_one_framework_as_its_base(cli):

@@ -28,9 +28,9 @@ class Framework:
     switches: tuple[str, ...]
     always_on: tuple[str, ...] = ()
     devices: tuple[str, ...] = ("cpu", "cuda")
-    # The ways to spread a job over ranks, and what to tell the user before the ranks start.
+    # The ways to spread a job over ranks, and whether those would listen on every network interface.
     strategies: tuple[str, ...] = ()
-    ranks_notice: str | None = None
+    ranks_listen_everywhere: bool = False
     # Which of OPTIONAL it has.
     options: tuple[str, ...] = ()
     has_loader: bool = False
@@ -78,7 +78,7 @@ FRAMEWORKS = {
         precisions=(STOCK.name, FP32.name),
         switches=("compile",),
         strategies=("ddp",),
-        ranks_notice="OneFlow's ranks listen on every network interface while they run.",
+        ranks_listen_everywhere=True,
         has_loader=True,
         reads_torch_files=False,
     ),

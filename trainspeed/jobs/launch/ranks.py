@@ -107,6 +107,7 @@ class RankGroup:
             self._seats = [Seat(rank, rank, here, port=port) for rank in range(self.size)]
             file, prefix = os.path.join(self._folder.name, "meeting"), ""
         self._join = protocol.Join(self.size, self.timeout, here == self.size, file, prefix)
+        launcher = launcher.for_ranks()
         self._workers: dict[int, Worker] = {seat.rank: launcher.start(config.timeout) for seat in self._seats}
 
     def send(self, request: Request[Any]) -> None:

@@ -25,6 +25,7 @@ from trainspeed.worker.faults import without_colours
 from trainspeed.worker.main import read_messages, write_message
 
 BOOT = str(paths.PACKAGE / "worker" / "boot.py")
+ON_LOOPBACK = (sys.executable, "-I", "-S", str(paths.PACKAGE / "worker" / "oneflow" / "loopback.py"))
 # macOS has fork, but its GPU and system frameworks do not survive one.
 CAN_FORK = sys.platform == "linux"
 DETACHED: dict[str, Any] = {"start_new_session": True}
@@ -222,6 +223,9 @@ class Launcher:
         # Under torchrun, the `ranks.Relay` to the other ranks.
         self.relay: Any = None
         self._siblings: dict[str, Launcher] = {}
+        self._for_ranks: Launcher | None = None
+        # The command that the interpreter runs under, if any.
+        self._wrapper: tuple[str, ...] = ()
 
     def for_framework(self, framework: str) -> Launcher:
         """The same interpreter and environment, with workers of that framework. It is closed with this one."""
@@ -232,13 +236,23 @@ class Launcher:
             self._siblings[framework] = type(self)(self.python, framework, self._environment, **options)
         return self._siblings[framework]
 
+    def for_ranks(self) -> Launcher:
+        """Ranks that would listen on every interface are forks of a server that has only loopback."""
+        if not (FRAMEWORKS[self.framework].ranks_listen_everywhere and CAN_FORK):
+            return self
+        if self._for_ranks is None:
+            options: dict[str, Any] = {"debug": self.debug, "folder": self.folder}
+            self._for_ranks = type(self)(self.python, self.framework, self._environment, **options)
+            self._for_ranks._wrapper = ON_LOOPBACK
+        return self._for_ranks
+
     def _popen(self, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
         if os.path.isdir(self.python):
             raise InputError(f"{self.python} is a folder; name its interpreter, such as {self.python}/bin/python.")
         try:
             # In a session of its own, so that Ctrl-C reaches only the parent, which then cleans up.
             python = os.path.abspath(self.python) if os.path.dirname(self.python) else self.python
-            command = [python, BOOT, *arguments]
+            command = [*self._wrapper, python, BOOT, *arguments]
             return subprocess.Popen(command, env=self._environment, cwd=self.folder, **DETACHED, **streams)
         except OSError as error:
             raise InputError(f"Cannot start {self.python}: {error.strerror}. Check the path.") from error
@@ -281,6 +295,8 @@ class Launcher:
 
         Forks of one server share its heap's layout. That is a matter of chance, and can double a small CPU step.
         """
+        if self._for_ranks:
+            self._for_ranks.renew()
         if self.relay:  # Its worker would end with the server.
             self.fork = False
         elif self._server:
@@ -288,8 +304,9 @@ class Launcher:
             self._running_server(2 if self.debug else subprocess.DEVNULL)  # now, so that two sides import at once
 
     def close(self) -> None:
-        for launcher in (self, *self._siblings.values()):
-            launcher._stop_server()
+        self._stop_server()
+        for launcher in filter(None, (self._for_ranks, *self._siblings.values())):
+            launcher.close()
 
     def _stop_server(self) -> None:
         if self._control:

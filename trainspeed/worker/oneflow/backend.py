@@ -21,6 +21,7 @@ from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.spec.plan import Plan
 from trainspeed.worker import cards, cuda_driver, faults, host, numpy_backend
 from trainspeed.worker.loader.requests import LoaderRequests
+from trainspeed.worker.oneflow import loopback
 
 # The wheel needs these even on the CPU, and does not look in the packages that hold them.
 LIBRARIES = ("cublas/lib/libcublasLt.so.11", "cublas/lib/libcublas.so.11", "cudnn/lib/libcudnn.so.8")
@@ -38,6 +39,11 @@ def _load_oneflow(seat: Seat | None = None) -> Any:
     for name in MEETING:
         os.environ.pop(name, None)
     if seat:
+        if cause := loopback.why_exposed():
+            raise InputError(
+                "OneFlow's ranks would listen on every network interface, so they run only in a network namespace, "
+                f"and {cause}. Allow user namespaces, use a container without a network, or drop --procs."
+            )
         values = ("127.0.0.1", seat.port, seat.local_size, seat.rank, seat.local_rank)
         os.environ.update(zip(MEETING, map(str, values), strict=True))
     preload()
