@@ -139,7 +139,7 @@ def file_content(path: Path) -> bytes:
 
 
 def with_imports(model: ModelRef, local_digest: str | None) -> ModelRef:
-    """A user's model is its file and the local modules that it imports."""
+    """A user's model is its file, the local modules that it imports and, if they read anything, what they built."""
     if not (model.is_users and local_digest):
         return model
     return replace(model, content_hash=_hash(f"{model.content_hash}{local_digest}".encode()))

@@ -90,10 +90,15 @@ class Backend(backend.Backend, LoaderRequests):
             return self.device
 
         threads, modules = torch.get_num_threads(), set(sys.modules)
-        counts = counting.inspect(ModelFile(request.model), request, real_device)
+        reads = sources.Reads(folder := Path(request.model.file).parent)
+        with reads if request.model.is_users else contextlib.nullcontext():
+            counts = counting.inspect(ModelFile(request.model), request, real_device)
         own_threads = torch.get_num_threads() if torch.get_num_threads() != threads else None
         setup = precision.with_tf32_flags(replace(counts.setup, threads=own_threads))
-        return replace(counts, setup=setup, imports=sources.imported_since(modules, Path(request.model.file).parent))
+        imports = sources.imported_since(modules, folder)
+        if reads.found:  # What was read is not hashed: a cache, a log or the data may change while the model does not.
+            imports = sources.with_structure(imports, counting.structure(request, counts, real_device))
+        return replace(counts, setup=setup, imports=imports)
 
     def weigh(self, request: protocol.Weigh) -> protocol.Weighed:
         counts = self.inspect(request.inspect)

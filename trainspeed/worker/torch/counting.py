@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from trainspeed.errors import InputError
@@ -21,7 +24,7 @@ from trainspeed.spec.registry import IMAGE_SIDE, SEQUENCE
 from trainspeed.worker import faults
 from trainspeed.worker.torch import batches, optimizers, precision, switches
 from trainspeed.worker.torch.model_file import ModelFile
-from trainspeed.worker.torch.shapes_only import META, shapes_only
+from trainspeed.worker.torch.shapes_only import META, shapes_only, tensors_in
 from trainspeed.worker.torch.tally import Tally
 
 
@@ -267,3 +270,51 @@ def inspect(file: ModelFile, request: Inspect, real_device: Callable[[], torch.d
                 raise InputError(f"{name} cannot take size {size}; -s {other} works. ({cause})") from error
         remedy = "Fix the model" if file.is_users else "Check its options"
         raise InputError(f"{name} fails on its first batch: {cause}. {remedy}; --debug shows the traceback.") from error
+
+
+def _shapes(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors if not (nn.parameter.is_lazy(tensor) or tensor.is_nested)]
+
+
+class _Calls(TorchFunctionMode):
+    """Lists each of PyTorch's functions that returns tensors, with their shapes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: list[object] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if shapes := _shapes(tensors_in(result)):
+            self.made.append((getattr(func, "__name__", None), shapes))
+        return result
+
+
+def _layer(layer: nn.Module) -> object:
+    """Of a user's layer, only the flags count among its attributes: the rest may be a time or a path."""
+    is_torchs = type(layer).__module__.startswith("torch.nn.")
+    flags = {name: value for name, value in vars(layer).items() if isinstance(value, bool) and name[0] != "_"}
+    weights = list(layer.parameters(recurse=False))
+    settings = layer.extra_repr() if is_torchs else sorted(flags.items())
+    return type(layer).__name__, settings, _shapes(weights), [weight.requires_grad for weight in weights]
+
+
+def structure(request: Inspect, counts: Counts, real_device: Callable[[], torch.device]) -> object:
+    """The layers, the batch's shapes and the calls of one forward pass. It holds no weights and no data."""
+
+    def traced(device: torch.device, samples: int) -> object:
+        random.seed(0)  # A model may skip layers, or draw its batch's length, by chance.
+        np.random.seed(0)
+        trial = Trial(ModelFile(request.model), request, counts.input_size, device, counts.only_batch or samples)
+        trial.watch_layers()
+        with _Calls() as calls:
+            trial.forward()
+        batch = _shapes(batches.tensors((trial.inputs, trial.target)))
+        return [_layer(layer) for layer in trial.model.modules()], batch, calls.made
+
+    with contextlib.suppress(Exception, SystemExit), shapes_only():
+        return traced(META, 1)
+    for samples in (2, request.batch_size):
+        with contextlib.suppress(Exception, SystemExit):
+            return traced(real_device(), samples)
+    return counts.params, counts.trainable_params, counts.macs  # It may fit the device only with the run's recipe.
