@@ -40,7 +40,8 @@ $(VENV)/.installed-dev: requirements.txt requirements-dev.txt | $(BIN)/python
 
 .venv-oneflow/.installed:
 	$(ONEFLOW_PYTHON) -m venv .venv-oneflow
-	.venv-oneflow/bin/python -m pip install oneflow==0.9.0 flowvision==0.2.1 numpy==1.26.4 \
+	.venv-oneflow/bin/python -m pip install 'setuptools<80' wheel
+	.venv-oneflow/bin/python -m pip install --no-build-isolation oneflow==0.9.0 flowvision==0.2.1 numpy==1.26.4 \
 		nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11==11.10.3.66
 	touch $@
 

@@ -35,7 +35,7 @@ def rows(*arguments: object, statuses: tuple[int, ...] = (0,), **options: Any) -
 def fast_row(launcher: Any, db: str | None, **settings: Any) -> dict[str, Any]:
     """One run with --fast, in a fresh worker. A shared launcher spares each run the import of torch."""
     from trainspeed import Config
-    from trainspeed.jobs.model_case import measure
+    from trainspeed.jobs.measuring.model_case import measure
     from trainspeed.results.store import Store
 
     run = measure(Config(fast=True, max_time=3.0, **settings), launcher)

@@ -13,8 +13,8 @@ from dataclasses import replace
 from common import verdict
 
 from trainspeed import Config
-from trainspeed.jobs.launch.workers import Launcher
-from trainspeed.jobs.model_case import ModelCase, measure
+from trainspeed.jobs.launch.launcher import Launcher
+from trainspeed.jobs.measuring.model_case import ModelCase, measure
 from trainspeed.jobs.tune.equivalence import Referee
 from trainspeed.stats import distance
 

@@ -18,7 +18,7 @@ from common import BENCHMARK, PLOT, ROOT, timed, verdict
 from trainspeed.compare import cards, evidence, prediction, roofline
 from trainspeed.compare.pooling import Pool
 from trainspeed.record import Row
-from trainspeed.report import site
+from trainspeed.report.leaderboard import site
 from trainspeed.results import runfile
 
 

@@ -11,8 +11,8 @@ from common import verdict
 
 import trainspeed
 from trainspeed import Config
-from trainspeed.jobs.launch.workers import Launcher
-from trainspeed.jobs.model_case import measure
+from trainspeed.jobs.launch.launcher import Launcher
+from trainspeed.jobs.measuring.model_case import measure
 
 CASES = [("ResNet50", "bf16"), ("EfficientNet_B0", "stock"), ("VGG16", "bf16"), ("VIT_b_16", "bf16")]
 CASES += [("DenseNet121", "bf16"), ("GPT2", "bf16"), ("Llama_1B", "bf16")]

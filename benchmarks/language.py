@@ -19,7 +19,7 @@ from typing import Any
 
 from common import Peer, fast_row, serve, verdict
 
-from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.jobs.launch.launcher import Launcher
 
 HF_GPT2 = {"model": "hf:openai-community/gpt2", "set": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}}
 # The batch, the length, and for each of our sides its settings and its bar.

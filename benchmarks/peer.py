@@ -20,7 +20,7 @@ from typing import Any
 
 from common import Peer, fast_row, serve, verdict
 
-from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.jobs.launch.launcher import Launcher
 
 TIMM_NAMES = {
     "ResNet50": "resnet50",

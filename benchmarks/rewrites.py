@@ -46,8 +46,8 @@ def side(checkout: str, case: dict[str, Any], without: list[str]) -> None:
     import torch
 
     from trainspeed import Config, protocol
-    from trainspeed.jobs.model_case import inspection
-    from trainspeed.jobs.planning import Planner
+    from trainspeed.jobs.measuring.model_case import inspection
+    from trainspeed.jobs.measuring.planning import Planner
     from trainspeed.worker.torch.backend import Backend
 
     if without:

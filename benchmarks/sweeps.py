@@ -14,9 +14,9 @@ from pathlib import Path
 
 from common import BENCHMARK, rows, timed, verdict
 
-from trainspeed.jobs import sweep
-from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.observer import Observer
+from trainspeed.jobs.sweeps import sweep
 from trainspeed.results.store import Store
 
 

@@ -17,11 +17,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from trainspeed import Config, paths
 from trainspeed.compare import reference
-from trainspeed.jobs.counting import count_models
-from trainspeed.jobs.launch.workers import Launcher
-from trainspeed.jobs.model_case import inspection
+from trainspeed.jobs.launch.launcher import Launcher
+from trainspeed.jobs.measuring.counting import count_models
+from trainspeed.jobs.measuring.model_case import inspection
 from trainspeed.names import slug
-from trainspeed.protocol import Weigh
+from trainspeed.protocol import FindFootprint
 from trainspeed.record import Run
 from trainspeed.results import database, importers, runfile
 from trainspeed.results.intake import Ledger
@@ -62,7 +62,7 @@ def _footprints(names: list[str], launcher: Launcher) -> list[dict[str, Any]]:
     with launcher.start(Config.timeout) as worker:
         return [
             reference.footprint_row(
-                name, autocast, worker.call(Weigh(inspection(Config(name, device="cpu")), autocast))
+                name, autocast, worker.call(FindFootprint(inspection(Config(name, device="cpu")), autocast))
             )
             for name in names
             for autocast in (False, True)

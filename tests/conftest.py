@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT, TINY
 
 from trainspeed.cli.main import main
-from trainspeed.jobs.launch import workers
+from trainspeed.jobs.launch import launcher as launching
 from trainspeed.results import database, runfile
 
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), "trainspeed-tests-compiled"))
@@ -53,7 +53,7 @@ def db(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def launcher():
     """One fork server for all tests, so that torch is imported once."""
-    with workers.Launcher() as shared:
+    with launching.Launcher() as shared:
         shared.renew = lambda: None
         yield shared
 
@@ -61,7 +61,7 @@ def launcher():
 @pytest.fixture
 def cli(launcher, monkeypatch, capsys):
     """Runs a command in this process."""
-    real = workers.Launcher
+    real = launching.Launcher
 
     def shared_launcher(python=None, framework="torch", environment=None, **options):
         if python or framework != "torch" or environment or options.get("debug") or options.get("folder"):
@@ -70,7 +70,7 @@ def cli(launcher, monkeypatch, capsys):
             return own
         return contextlib.nullcontext(launcher)
 
-    monkeypatch.setattr(workers, "Launcher", shared_launcher)
+    monkeypatch.setattr(launching, "Launcher", shared_launcher)
 
     def run(*arguments):
         capsys.readouterr()

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from trainspeed import Config, summary
-from trainspeed.jobs.model_case import inspection
-from trainspeed.jobs.planning import Planner
+from trainspeed.jobs.measuring.model_case import inspection
+from trainspeed.jobs.measuring.planning import Planner
 from trainspeed.machine import Device, Machine
 from trainspeed.protocol import Counts, Setup
 from trainspeed.record import Run, Sample

@@ -13,18 +13,18 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from trainspeed import protocol
+from trainspeed import encoding, protocol
 from trainspeed.worker import main, start_arrays
 
 
 def build(plan, start_file=None):
-    backend, seat, size = main.load_backend(plan.layout.framework).Backend(), None, plan.layout.world_size
+    backend, rank_place, size = main.load_backend(plan.layout.framework).Backend(), None, plan.layout.world_size
     if size > 1:  # Every rank gets rank 0's batch, so their average is one process's gradient.
         rank = int(os.environ["RANK"])
-        seat = protocol.Seat(rank, rank, size, port=29500)
+        rank_place = protocol.RankPlace(rank, rank, size, port=29500)
         exchange = start_arrays.exchange
         start_arrays.exchange = lambda file, state, batch, _: exchange(file, state, batch, 0)
-    backend.open(protocol.Open(plan.layout.device, seat=seat))
+    backend.open(protocol.Open(plan.layout.device, rank_place=rank_place))
     return backend.build(plan, start_file)
 
 
@@ -65,4 +65,4 @@ def outputs(plan):
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](**protocol.decode(sys.argv[2]))))
+    print(json.dumps(globals()[sys.argv[1]](**encoding.decode(sys.argv[2]))))

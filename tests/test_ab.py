@@ -10,12 +10,12 @@ import pytest
 from helpers import ROOT, make_run
 
 import trainspeed
-from trainspeed.cli.ab import asked_for
+from trainspeed.cli.commands.ab import asked_for
 from trainspeed.cli.main import build_parser
+from trainspeed.comparability import comparison_key
 from trainspeed.jobs.ab import comparison
 from trainspeed.jobs.ab.gate import Gate
 from trainspeed.jobs.ab.matches import parse_side
-from trainspeed.record import comparison_key
 from trainspeed.results.store import Store
 
 # Ten times as slow with channels last, so no verdict hangs on the machine's own speed.
@@ -115,6 +115,7 @@ def test_sides_that_compute_different_things_are_an_error(ab):
         ("train", "[nn.init.zeros_(p) for p in model.parameters() if p.dim() == 2]"),
     ],
 )
+@pytest.mark.slow
 def test_a_mismatch_shows_in_a_tiny_output_and_behind_a_zero_head(ab, mode, extra):
     extra = f"""
     def build(size, num_classes):
@@ -127,6 +128,7 @@ def test_a_mismatch_shows_in_a_tiny_output_and_behind_a_zero_head(ab, mode, extr
     assert result.status == 1 and "first loss" in result.error
 
 
+@pytest.mark.slow
 def test_a_gap_that_rounding_explains_is_only_a_warning(ab):
     extra = """
     def loss(o, t):
@@ -150,6 +152,7 @@ def test_sides_that_do_not_fit_together_take_turns(ab, tmp_path):
     assert result.row["verdict"] == "pass" and "whole processes took turns" in result.err
 
 
+@pytest.mark.slow
 def test_ranks_and_loaders(ab, cli, tmp_path):
     from PIL import Image
 
@@ -161,6 +164,7 @@ def test_ranks_and_loaders(ab, cli, tmp_path):
 
 
 @pytest.mark.posix("symbolic links")
+@pytest.mark.slow
 def test_another_interpreter_needs_only_its_framework(ab, quick, tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     python = tmp_path / "other" / "bin" / "python"

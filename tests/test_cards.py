@@ -8,10 +8,10 @@ import pytest
 from helpers import ROOT, make_run, python
 
 import trainspeed
-from trainspeed import InputError, protocol
+from trainspeed import InputError, protocol, units
 from trainspeed.compare import cards, estimates, ranking
-from trainspeed.jobs import probe
-from trainspeed.report import neighbours_text, ranking_text, units
+from trainspeed.jobs.health import probe
+from trainspeed.report.text import neighbours_text, ranking_text
 from trainspeed.results import runfile
 from trainspeed.results.store import Store
 

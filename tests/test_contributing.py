@@ -110,6 +110,7 @@ class Clone:
 
 
 @pytest.mark.git
+@pytest.mark.slow
 def test_contributions_merge_and_reach_everyone(tmp_path):
     origin = Clone(tmp_path / "origin")
     for folder in ("trainspeed", "scripts", "results/published/speed-stats-resnest"):

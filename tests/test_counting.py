@@ -3,7 +3,7 @@
 import pytest
 from helpers import MODELS, counted, make_run
 
-from trainspeed.results import plausibility
+from trainspeed.compare import plausibility
 
 
 @pytest.mark.parametrize(

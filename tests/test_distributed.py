@@ -14,9 +14,9 @@ from helpers import AMPERE, BENCHMARK, ROOT, is_gone, make_run, planner, wait_un
 
 import trainspeed
 from trainspeed import Config, InputError
-from trainspeed.cli import scale
+from trainspeed.cli.commands import scale
 from trainspeed.cli.main import build_parser
-from trainspeed.protocol import Join, Open, Seat
+from trainspeed.protocol import Join, Open, RankPlace
 from trainspeed.results.store import Store
 from trainspeed.worker import cards
 
@@ -57,6 +57,7 @@ def test_two_ranks_make_one_row_and_keep_their_weights_equal(pair):
         pytest.param("--strategy fsdp --fast --clip 1 --accumulation 2 --compression bf16", marks=NEEDS_FSDP),
     ],
 )
+@pytest.mark.slow
 def test_modes_and_recipes(pair, options):
     result = pair(*options.split())
     assert result.row["status"] == "ok" and "fallback" not in result.row["flags"] and "failed" not in result.err, (
@@ -96,7 +97,7 @@ def test_a_graph_is_left_out_of_a_job():
 
 
 def test_which_card_a_rank_takes():
-    second = Seat(rank=1, local_rank=1, local_size=2)
+    second = RankPlace(rank=1, local_rank=1, local_size=2)
     assert [cards.index(device, 4, second) for device in ("auto", "cuda:2", "cuda:3,0", "cuda:1,3,2")] == [1, 3, 0, 3]
     assert [cards.index(device, 4, None) for device in ("auto", "cuda:2", "cuda:3,0")] == [0, 2, 3]
     with pytest.raises(InputError, match="2 ranks need 2 GPUs, and there are 1"):
@@ -146,6 +147,7 @@ def test_a_fault_ends_the_job_and_names_the_rank(pair, tmp_path, fault, status, 
     assert len(pids) == 2 and not any(psutil.pid_exists(int(pid)) for pid in pids)
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_joins_is_named(pair, launcher, monkeypatch):
     from trainspeed.jobs.launch.workers import Worker
 
@@ -153,7 +155,7 @@ def test_a_rank_that_never_joins_is_named(pair, launcher, monkeypatch):
 
     def freezing(self, request):
         if isinstance(request, Open):
-            self.rank = request.seat.rank
+            self.rank = request.rank_place.rank
         if isinstance(request, Join) and self.rank == 1:
             os.kill(self.pid, signal.SIGSTOP)
         send(self, request)
@@ -162,6 +164,7 @@ def test_a_rank_that_never_joins_is_named(pair, launcher, monkeypatch):
     assert "Rank 1 never joined" in pair("--timeout", 4).error
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_listen_on_loopback_only(model_file, tmp_path):
     wait = f"open(f'ready{{os.getpid()}}', 'w')\nwhile not os.path.exists({str(tmp_path / 'go')!r}): time.sleep(0.05)"
     jobs = [subprocess.Popen([*BENCHMARK, "-m", model_file(wait), "--procs", "2", *SHORT]) for _ in range(2)]
@@ -202,6 +205,7 @@ sys.exit(main())
 """
 
 
+@pytest.mark.slow
 def test_a_node_whose_script_never_joins_is_named(model_file, tmp_path):
     (tmp_path / "impatient.py").write_text(IMPATIENT)
     first, absent = start_nodes(
@@ -216,6 +220,7 @@ def test_a_node_whose_script_never_joins_is_named(model_file, tmp_path):
     assert row["error"].startswith("Rank 1 never joined")
 
 
+@pytest.mark.slow
 def test_a_sweep_on_two_nodes_under_torchrun_survives_its_ranks_faults(model_file):
     faults = f"{ON_RANK_1}len(x) != 3 or os._exit(9); len(x) != 4 or time.sleep(600); len(x) != 5 or bytearray(2**48)"
     rows, statuses = two_nodes("-m", model_file(faults), *SHORT, "-b", "2,3,4,5,6", "--timeout", "8", "--threads", "1")

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from trainspeed.jobs import doctor
+from trainspeed.jobs.health import doctor
 
 CARD = {"other_load_percent": 0, "slowdowns": ["power cap"], "power_limit_w": 700, "default_power_limit_w": 700}
 HEALTHY = {

@@ -6,7 +6,7 @@ import pytest
 from helpers import AMPERE, OLD_CPU, VOLTA, planner
 
 from trainspeed import Config, InputError
-from trainspeed.jobs.model_case import ModelCase
+from trainspeed.jobs.measuring.model_case import ModelCase
 from trainspeed.jobs.tune.equivalence import Referee
 from trainspeed.machine import Host
 from trainspeed.protocol import Setup

@@ -106,6 +106,7 @@ def test_many_allocations_that_each_fit_are_stopped_before_the_host_swaps(quick)
 
 @pytest.mark.parametrize(("sent", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
 @pytest.mark.posix("signals")
+@pytest.mark.slow
 def test_no_process_outlives_the_parent(model_file, tmp_path, sent, status):
     # The worker starts a child of its own, then hangs while holding the interpreter's lock.
     forward = "import subprocess, ctypes; subprocess.Popen(['sleep', '600']); open('stuck', 'w'); "

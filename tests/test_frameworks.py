@@ -11,8 +11,8 @@ import pytest
 import torch
 from helpers import ROOT, planner
 
-from trainspeed import load_runs, protocol
-from trainspeed.jobs.launch.workers import ON_LOOPBACK
+from trainspeed import encoding, load_runs
+from trainspeed.jobs.launch.launcher import ON_LOOPBACK
 from trainspeed.machine import Machine
 from trainspeed.spec import registry
 from trainspeed.spec.config import Config
@@ -42,7 +42,7 @@ def plan_of(config):
 
 def probe(function, config, **arguments):
     arguments["plan"] = plan_of(config)
-    command = [PYTHON[config.framework], ROOT / "tests" / "probe.py", function, protocol.encode(arguments)]
+    command = [PYTHON[config.framework], ROOT / "tests" / "probe.py", function, encoding.encode(arguments)]
     if config.procs:
         command = [*ON_LOOPBACK, "sh", "-c", 'RANK=1 "$@" >&2 & RANK=0 "$@"', "-", *command]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -158,8 +158,8 @@ def test_too_large_a_batch_is_out_of_memory(cli, framework, compiled):
 
 
 def test_oneflow_counts_what_pytorch_counts(launcher):
-    from trainspeed.jobs.launch.workers import Launcher
-    from trainspeed.jobs.model_case import count
+    from trainspeed.jobs.launch.launcher import Launcher
+    from trainspeed.jobs.measuring.model_case import count
 
     with Launcher(PYTHON["oneflow"], "oneflow") as other:
         for name in registry.select("ResNe*,WideResNet*"):

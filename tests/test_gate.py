@@ -109,17 +109,20 @@ def test_skipped_work_is_caught_although_an_untrained_loss_hides_it(cli, model_f
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_rounding_alone_does_not_fail_a_deep_resnet(cli, device):
     case = ["-m", "ResNet50", "-s", 32, *SHORT, "--device", device, "--lr", 1e-6, "--max-time", 0.01, "--json"]
     assert cli("ab", *case, "--candidate", "precision=bf16,channels_last=on,clip=1").row["error"] is None
 
 
 @pytest.mark.parametrize(("side", "reason"), [("mode=infer", "modes differ"), ("input_size=9", "sizes or classes")])
+@pytest.mark.slow
 def test_a_skipped_check_is_named_in_every_format(cli, model_file, side, reason):
     for output in (["--json"], ["--format", "markdown"]):
         assert reason in cli("ab", "-m", model_file(), *SHORT, "--max-time", 0.01, "--candidate", side, *output).out
 
 
+@pytest.mark.slow
 def test_sides_that_turn_out_to_run_the_same_code_are_named(cli, tmp_path):
     """Whatever an interpreter has installed, the module beside the file wins."""
     write(tmp_path, {"model.py": MODEL.format(module="layers"), "layers.py": layers()})
@@ -150,6 +153,7 @@ def test_the_recipe_that_is_timed_is_the_one_that_is_checked(cli, model_file, ca
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_recipe_that_needs_steps_to_set_up_still_agrees(cli, model_file, device):
     extra = "torch.compile = lambda function, real=torch.compile, **_: real(function, backend='aot_eager')"
     case = ["-m", model_file(extra=extra), *SHORT, "--device", device, "--lr", 1, "--max-time", 0.01, "--json"]
@@ -164,6 +168,7 @@ def test_a_part_that_fails_in_the_check_falls_back(cli, model_file):
 
 
 @pytest.mark.parametrize("side", ["batch_size=32", "batch_size=16,procs=2"])
+@pytest.mark.slow
 def test_sides_with_different_batches_are_compared_per_sample(cli, model_file, side):
     result = cli(
         "ab",
@@ -197,6 +202,7 @@ def test_stored_runs_are_compared_per_sample_even_if_their_own_verdict_was_not(c
 
 @pytest.mark.parametrize("output", [["--json"], ["--format", "junit"], []])
 @pytest.mark.parametrize(("order", "status"), [(1, 1), (-1, 0)])
+@pytest.mark.slow
 def test_a_closed_pipe_leaves_the_status_as_it_is(output, order, status):
     runs = [make_run(0.1), make_run(0.2)][::order]
     for run in runs:
@@ -232,6 +238,7 @@ class Repository:
 
 @pytest.mark.git
 @pytest.mark.posix("bash")
+@pytest.mark.slow
 def test_the_shipped_workflow_fails_a_slowdown_of_a_fifth_in_an_imported_module(tmp_path):
     repository = Repository(tmp_path / "project", "src/mine")
     base = repository.git("rev-parse", "HEAD")
@@ -273,6 +280,7 @@ def test_a_revision_against_the_working_tree(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.git
+@pytest.mark.slow
 def test_a_revision_that_imports_from_the_working_tree_is_refused(cli, tmp_path, monkeypatch):
     repository = Repository(tmp_path / "project", "python/mine")
     monkeypatch.chdir(repository.path)
@@ -287,6 +295,7 @@ def test_a_revision_that_imports_from_the_working_tree_is_refused(cli, tmp_path,
 
 
 @pytest.mark.git
+@pytest.mark.slow
 def test_a_revision_that_imports_an_installed_copy_is_refused(cli, tmp_path, monkeypatch):
     repository = Repository(tmp_path / "project", "python/mine")
     shutil.copytree(repository.path / "python", tmp_path / "site-packages")
@@ -299,6 +308,7 @@ def test_a_revision_that_imports_an_installed_copy_is_refused(cli, tmp_path, mon
 
 
 @pytest.mark.git
+@pytest.mark.slow
 def test_a_projects_modules_do_not_hide_the_standard_library(cli, tmp_path, monkeypatch):
     repository = Repository(tmp_path / "project", "src/mine")
     write(repository.path, {"src/logging.py": "raise ImportError", "profile.py": "raise ImportError"})

@@ -9,9 +9,9 @@ from helpers import BENCHMARK, MODELS, assert_lines_train, make_run, trained
 
 import trainspeed
 from trainspeed import Config
-from trainspeed.jobs.model_case import ModelCase
+from trainspeed.jobs.measuring.model_case import ModelCase
 from trainspeed.jobs.tune.equivalence import Referee
-from trainspeed.report import snippet
+from trainspeed.report.text import snippet
 
 pytestmark = pytest.mark.gpu
 

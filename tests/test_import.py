@@ -372,3 +372,12 @@ def test_a_card_that_a_far_weaker_one_outruns_is_marked(cli, tmp_path, shipped):
         assert [row["flags"] for row in rows] == [["too_slow"], [], []]
     assert "RTX 4090, is too_slow: far below what the card should do" in cli("plot", "--compare").out
     assert cli("import", "slow.csv", "--json").rows == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_a_terminals_colours_do_not_hide_the_encoding(encoding, tmp_path):
+    from trainspeed.results.importers.source import decode
+
+    table = (ROOT / "tests" / "data" / "table.md").read_text("utf-8")
+    coloured = table.replace("Tesla P40", "\x1b[32mA\x1b[0m é")
+    assert decode(tmp_path, coloured.encode(encoding)) == table.replace("Tesla P40", "A é")

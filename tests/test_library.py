@@ -10,7 +10,7 @@ from torch import nn
 
 import trainspeed
 from trainspeed import InputError
-from trainspeed.jobs.launch import workers
+from trainspeed.jobs.launch import launcher as launching
 from trainspeed.jobs.tune import search
 from trainspeed.results.store import Store
 from trainspeed.zoo import in_memory
@@ -28,7 +28,7 @@ class Net(torch.nn.Module):
 
 @pytest.fixture(autouse=True)
 def one_launcher(launcher, monkeypatch):
-    monkeypatch.setattr(workers, "Launcher", lambda *_, **__: contextlib.nullcontext(launcher))
+    monkeypatch.setattr(launching, "Launcher", lambda *_, **__: contextlib.nullcontext(launcher))
 
 
 def from_cell(text=CELL):
@@ -111,7 +111,7 @@ def test_accelerate_keeps_the_state_dict_and_the_results():
 
 
 def test_a_sweep_leaves_out_a_case_that_the_model_refuses_as_the_command_does(model_file, launcher, monkeypatch):
-    monkeypatch.setattr(workers, "Launcher", lambda *_: contextlib.nullcontext(launcher))
+    monkeypatch.setattr(launching, "Launcher", lambda *_: contextlib.nullcontext(launcher))
     model = model_file(extra="def build(size, num_classes):\n    assert size != 16\n    return Tiny(num_classes)")
     short = {"batch_size": 2, "device": "cpu", "steps": 2}
     with pytest.warns(UserWarning, match="Left out .* cannot take size 16"):

@@ -6,7 +6,7 @@ from PIL import Image
 
 import trainspeed
 from trainspeed import InputError
-from trainspeed.jobs import loader_case
+from trainspeed.jobs.measuring import loader_case
 from trainspeed.worker.loader import loading, photos
 
 SHORT = ["-b", 2, "-s", 16, "--steps", 12, "--warmup", 2, "--json"]
@@ -36,6 +36,7 @@ def test_a_row_keeps_its_label_and_its_price(cli, data):
     assert (row["label"], row["cost_per_million"]) == ("mine", pytest.approx(1000 * row["mean_step_time_s"] / 2))
 
 
+@pytest.mark.slow
 def test_the_generated_set_has_the_file_sizes_of_photographs(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(loader_case.paths, "cache_folder", lambda: tmp_path)
     result = cli("loader", "--workers", 1, "--pipeline", "swin", "--steps", 1, "--warmup", 0)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from trainspeed import Config
-from trainspeed.jobs.model_case import count
+from trainspeed.jobs.measuring.model_case import count
 from trainspeed.spec import registry
 
 MODEL = """

@@ -6,7 +6,7 @@ from helpers import ROOT
 
 from trainspeed import Config, InputError
 from trainspeed.compare import reference
-from trainspeed.jobs.model_case import count, inspection
+from trainspeed.jobs.measuring.model_case import count, inspection
 from trainspeed.spec import registry
 
 # Parameters / 2^20 with 10 classes, as published by koolo233/PytorchTrainingSpeedBenchmark (MIT).
@@ -32,7 +32,13 @@ def counter(launcher):
         yield lambda name, size: worker.call(inspection(Config(name, input_size=size)))
 
 
-@pytest.mark.parametrize("name", registry.registered())
+def _all_models():
+    """`make test` takes the first that each file of the zoo builds."""
+    first = {model.file: name for name, model in reversed(registry.registered().items())}.values()
+    return [pytest.param(name, marks=[] if name in first else [pytest.mark.slow]) for name in registry.registered()]
+
+
+@pytest.mark.parametrize("name", _all_models())
 def test_every_model_passes_a_sample_and_has_its_published_size(name, counter):
     # A detector must really run to be counted, which takes long at its own size.
     counts = counter(name, 32 if registry.resolve(name).file.endswith("detection.py") else None)
@@ -90,6 +96,7 @@ def test_attention_is_counted_where_the_meta_device_is_no_use(launcher, model_fi
 
 
 @pytest.mark.parametrize(("name", "size"), [("GoogleNet", 64), ("InceptionV3", 299), ("VIT_b_32", 96)])
+@pytest.mark.slow
 def test_every_parameter_gets_a_gradient(cli, name, size):
     import trainspeed
 

@@ -11,7 +11,7 @@ from helpers import BENCHMARK, ROOT, make_run, wait_until
 
 import trainspeed
 from trainspeed import StoreError, paths
-from trainspeed.report import formats
+from trainspeed.report.tables import formats
 from trainspeed.results import database, importers, runfile
 from trainspeed.results.store import Store
 
@@ -154,6 +154,7 @@ def test_a_failed_export_leaves_the_old_file(cli, tmp_path, monkeypatch):
     assert (tmp_path / "out.csv").read_text() == "last week's" and not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.slow
 def test_thousands_of_problems_take_a_few_lines(cli, tmp_path):
     (tmp_path / "clone/results/published").mkdir(parents=True)
     with Store().importing() as db:
@@ -191,6 +192,7 @@ NOTE_CALL = "print(os.getpid(), file=open('calls', 'a'), flush=True); time.sleep
 
 @POSIX
 @pytest.mark.parametrize(("name", "more"), [("SIGINT", []), ("SIGTERM", ["--procs", 2])])
+@pytest.mark.slow
 def test_a_signal_keeps_the_samples_of_a_long_run(model_file, tmp_path, quick, name, more):
     case = ["-m", model_file(NOTE_CALL), "--warmup", 2, "--duration", 600, *more]
     sent = getattr(signal, name)
@@ -201,6 +203,7 @@ def test_a_signal_keeps_the_samples_of_a_long_run(model_file, tmp_path, quick, n
 
 
 @POSIX
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_repeats_that_finished(model_file, tmp_path):
     case = ["-m", model_file(NOTE_CALL), "--warmup", 2, "--steps", 20, "--repeats", 9]
     assert interrupted(tmp_path, signal.SIGINT, lambda: len(set(calls(tmp_path))) == 3, *case) == 130
@@ -216,6 +219,7 @@ def test_ctrl_c_keeps_the_stock_run_of_tune(model_file, tmp_path):
 
 
 @POSIX
+@pytest.mark.slow
 def test_a_hangup_keeps_the_pairs_of_a_comparison(model_file, tmp_path):
     case = ["ab", "-m", model_file(NOTE_CALL), "--warmup", 2, "--min-ratio", 1, "--max-time", 20]
     assert interrupted(tmp_path, signal.SIGHUP, lambda: len(set(calls(tmp_path))) == 5, *case) == 129
@@ -223,6 +227,7 @@ def test_a_hangup_keeps_the_pairs_of_a_comparison(model_file, tmp_path):
 
 
 @POSIX
+@pytest.mark.slow
 def test_a_signal_leaves_none_of_a_loaders_temporary_files(tmp_path):
     from PIL import Image
 

@@ -13,8 +13,9 @@ import torch
 from helpers import AMPERE, VOLTA, make_run, planner
 
 from trainspeed.errors import InputError, UnusableMachine
-from trainspeed.jobs.launch import rank_faults, workers
-from trainspeed.jobs.model_session import ModelSession
+from trainspeed.jobs.launch import launcher as launching
+from trainspeed.jobs.launch import rank_faults
+from trainspeed.jobs.measuring.model_session import ModelSession
 from trainspeed.jobs.observer import SILENT
 from trainspeed.protocol import Fault
 from trainspeed.results.store import Store
@@ -159,7 +160,7 @@ def oneflow_ranks(tmp_path):
     with contextlib.ExitStack() as stack:
 
         def opened():
-            launcher = stack.enter_context(workers.Launcher(None, "oneflow", {"PYTHONPATH": str(tmp_path)}))
+            launcher = stack.enter_context(launching.Launcher(None, "oneflow", {"PYTHONPATH": str(tmp_path)}))
             session = ModelSession(Config(framework="oneflow", procs=2, device="cpu", timeout=20), launcher, SILENT)
             stack.callback(session.close)
             return int(session.wait_until_open().software.framework_version)
@@ -180,7 +181,7 @@ def test_without_a_namespace_oneflows_ranks_are_refused(oneflow_ranks, monkeypat
     denied = "import ctypes, runpy, sys, types\nctypes.set_errno(1)\ndel sys.argv[0]\n"
     denied += "ctypes.CDLL = lambda *_, **__: types.SimpleNamespace(unshare=lambda flags: -1)\n"
     denied += "runpy.run_path(sys.argv[0], run_name='__main__')"
-    monkeypatch.setattr(workers, "ON_LOOPBACK", (sys.executable, "-c", denied, loopback.__file__))
+    monkeypatch.setattr(launching, "ON_LOOPBACK", (sys.executable, "-c", denied, loopback.__file__))
     with pytest.raises(UnusableMachine, match=r"every network interface.* refused one: Operation not permitted"):
         oneflow_ranks()
 

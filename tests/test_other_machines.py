@@ -13,11 +13,11 @@ from helpers import BENCHMARK, make_run, planner
 from torch import nn
 
 from trainspeed import Config, InputError
-from trainspeed.jobs import model_session
+from trainspeed.comparability import comparison_key
+from trainspeed.compare import plausibility
+from trainspeed.jobs.measuring import model_session
 from trainspeed.machine import Device, Machine, Software
-from trainspeed.protocol import Seat, Survey
-from trainspeed.record import comparison_key
-from trainspeed.results import plausibility
+from trainspeed.protocol import RankPlace, Survey
 from trainspeed.worker import cards, host
 from trainspeed.worker.torch import backend, devices, parallel
 
@@ -99,7 +99,7 @@ def test_fsdp_gathers_in_bf16_and_such_runs_stay_apart_from_older_ones(quick):
 
 
 def test_a_rank_that_sees_only_its_own_gpu_takes_it():
-    assert [cards.index("auto", 1, Seat(3, local_rank, 8)) for local_rank in (0, 3)] == [0, 0]
+    assert [cards.index("auto", 1, RankPlace(3, local_rank, 8)) for local_rank in (0, 3)] == [0, 0]
 
 
 @pytest.mark.gpu

@@ -9,8 +9,9 @@ from helpers import AMPERE, MODELS, VOLTA, counted, make_run, planner, python, t
 
 import trainspeed
 from trainspeed import Config, InputError
-from trainspeed.record import comparison_key
-from trainspeed.report import labels, snippet
+from trainspeed.comparability import comparison_key
+from trainspeed.report import labels
+from trainspeed.report.text import snippet
 from trainspeed.worker.torch import batches
 
 SHORT = ["-b", 4, "--steps", 6, "--warmup", 1, "--device", "cpu", "--threads", 1, "--json"]
@@ -188,7 +189,7 @@ def test_a_models_own_autocast_names_the_precision(quick):
     ],
 )
 def test_the_precision_is_read_from_old_and_new_flags(launcher, model_file, line, precision):
-    from trainspeed.jobs.model_case import count
+    from trainspeed.jobs.measuring.model_case import count
 
     planning = planner(AMPERE, setup=count(Config(str(model_file(extra=line))), launcher).setup)
     assert planning.as_run(planning.decide(Config())).recipe.precision == precision

@@ -11,12 +11,13 @@ from helpers import AMPERE, make_run, planner
 from trainspeed import Config
 from trainspeed.cli import options
 from trainspeed.cli.main import build_parser
+from trainspeed.comparability import comparison_key
 from trainspeed.compare.pooling import pool
-from trainspeed.jobs.launch.workers import Launcher
-from trainspeed.jobs.model_case import ModelCase
-from trainspeed.jobs.model_session import ModelSession
-from trainspeed.record import comparison_key
-from trainspeed.report import labels, snippet
+from trainspeed.jobs.launch.launcher import Launcher
+from trainspeed.jobs.measuring.model_case import ModelCase
+from trainspeed.jobs.measuring.model_session import ModelSession
+from trainspeed.report import labels
+from trainspeed.report.text import commands
 from trainspeed.results.store import Store
 from trainspeed.spec.switches import FIRST_SWITCHES, SWITCHES, Switch
 
@@ -38,10 +39,11 @@ NEEDS_FP32 = "assert not torch.is_autocast_enabled('cpu')"
 def test_the_command_of_a_plan_gives_that_plan(asked):
     deciding = replace(planner(AMPERE), python="my env/bin/python")
     plan = deciding.decide(Config(**asked))
-    args = build_parser("run").parse_args(shlex.split(snippet.command(plan))[2:])
+    args = build_parser("run").parse_args(shlex.split(commands.command(plan))[2:])
     assert deciding.decide(Config(**options.one_case(args, "run"))) == plan and args.python == "my env/bin/python"
 
 
+@pytest.mark.slow
 def test_tune_keeps_the_interpreter_in_its_command(cli, model_file, tmp_path):
     other = os.path.join(os.path.dirname(sys.executable), ".", os.path.basename(sys.executable))
     rows = cli(

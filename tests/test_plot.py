@@ -64,6 +64,7 @@ def assert_legible(figure):
         "--relative",
     ],
 )
+@pytest.mark.slow
 def test_charts_of_the_shipped_results(cli, shipped, drawn, tmp_path, arguments):
     result = cli("plot", "--db", shipped, *arguments.split())
     name = arguments.split()[0][2:] + ".png"

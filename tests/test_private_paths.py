@@ -6,8 +6,8 @@ import pytest
 
 import trainspeed
 from trainspeed import privacy
+from trainspeed.comparability import comparison_key
 from trainspeed.privacy import stand_in
-from trainspeed.record import comparison_key
 from trainspeed.spec.model_arguments import canonical, without_paths
 
 PATHS = [

@@ -11,11 +11,24 @@ import pytest
 from helpers import ROOT, python
 
 from trainspeed.cli.main import COMMANDS, build_parser
-from trainspeed.jobs.suite import tomllib
+from trainspeed.jobs.sweeps.suite import tomllib
 
 # Each layer may import only those before it.
 LAYERS = [
-    *("errors", "paths", "names", "privacy", "git", "stats", "spec", "machine", "protocol", "record", "summary"),
+    *(
+        "errors",
+        "paths",
+        "names",
+        "privacy",
+        "git",
+        "stats",
+        "spec",
+        "machine",
+        "protocol",
+        "watch_messages",
+        "encoding",
+    ),
+    *("record", "comparability", "summary", "units"),
     *("zoo", "accelerate", "worker", "compare", "results", "jobs", "report", "library", "cli"),
 ]
 FRAMEWORKS = {"torch", "torchvision", "timm", "thop", "triton", "jax", "torchax", "oneflow", "flowvision"}
@@ -64,7 +77,9 @@ def test_help_is_short_and_the_rest_is_one_flag_away(command, capsys, monkeypatc
             build_parser(command).parse_args([flag])
         texts.append(capsys.readouterr().out)
     assert len(texts[0].splitlines()) <= 50 and "--help-all" in texts[0]
-    assert all(action.option_strings[0] in texts[1] for action in build_parser(command)._actions if action.option_strings)
+    assert all(
+        action.option_strings[0] in texts[1] for action in build_parser(command)._actions if action.option_strings
+    )
     assert command != "run" or texts[0].splitlines()[2] == "examples:"
 
 
@@ -92,6 +107,7 @@ def test_requirements_match_the_package():
     assert sorted(listed) == sorted(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
 
 
+@pytest.mark.slow
 def test_the_wheel_does_the_main_job_outside_the_checkout(tmp_path, model_file):
     def run(*command, **options):
         done = subprocess.run(command, capture_output=True, text=True, **options)

@@ -7,7 +7,7 @@ import typing
 import pytest
 from helpers import AMPERE, ROOT, planner
 
-from trainspeed import Config, protocol
+from trainspeed import Config, encoding, protocol
 from trainspeed.worker.torch.backend import Backend
 
 REQUESTS = protocol.Request.__subclasses__()
@@ -22,13 +22,13 @@ def test_the_method_for_a_request_takes_it_and_returns_its_reply(kind):
 def test_a_message_arrives_as_it_was_sent():
     plan = planner(AMPERE).decide(Config(fast=True, procs=2, clip=0.5))
     for message in (protocol.Prepare(plan, "naïve\n"), protocol.Answer(AMPERE), protocol.Answer(None)):
-        assert protocol.decode(protocol.encode(message)) == message
+        assert encoding.decode(encoding.encode(message)) == message
 
 
 def test_mypy_catches_a_misspelt_field(tmp_path):
     pytest.importorskip("mypy")
     code = """
-from trainspeed import protocol
+from trainspeed import protocol, encoding
 from trainspeed.jobs.launch.workers import Worker
 def time(worker: Worker) -> float:
     worker.call(protocol.TimeBlock(stepz=3))

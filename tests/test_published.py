@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 from helpers import ROOT, make_run
 
-from trainspeed.compare import cards, neighbours, oddities, scaling
+from trainspeed.compare import cards, neighbours, outliers, plausibility, scaling
 from trainspeed.compare.pooling import pool
-from trainspeed.report import neighbours_text
-from trainspeed.results import plausibility, runfile
+from trainspeed.report.text import neighbours_text
+from trainspeed.results import runfile
 from trainspeed.results.store import Store
 
 PUBLISHED = [runfile.read(path) for path in (ROOT / "results" / "published").rglob("*.json")]
@@ -59,7 +59,7 @@ def test_an_unknown_card_has_no_share_and_is_held_only_to_what_no_card_could_do(
 
 def test_only_the_mi325_is_far_below_its_sheet(shipped):
     rows = {row["id"]: row for row in Store(shipped).rows()}
-    assert {rows[run_id]["device"] for run_id, _ in oddities.find(list(rows.values()))} == {"AMD Instinct MI325X"}
+    assert {rows[run_id]["device"] for run_id, _ in outliers.find(list(rows.values()))} == {"AMD Instinct MI325X"}
 
 
 def test_memory_bandwidth_rules_a_time_out_too():

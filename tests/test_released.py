@@ -16,7 +16,7 @@ from helpers import ROOT, python
 
 import trainspeed
 from trainspeed.cli.main import build_parser
-from trainspeed.record import comparison_key
+from trainspeed.comparability import comparison_key
 
 DATA = ROOT / "tests" / "data"
 

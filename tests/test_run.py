@@ -10,8 +10,8 @@ from helpers import BENCHMARK, python
 
 import trainspeed
 from trainspeed import Config
-from trainspeed.jobs.launch.workers import Launcher
-from trainspeed.jobs.model_case import measure
+from trainspeed.jobs.launch.launcher import Launcher
+from trainspeed.jobs.measuring.model_case import measure
 
 
 def test_a_run_is_printed_and_stored_alike(quick, db):
@@ -85,6 +85,7 @@ def test_repeats_use_fresh_processes(quick, tmp_path):
     assert row["repeats"] == len(set((tmp_path / "p").read_text().split())) == 3
 
 
+@pytest.mark.slow
 def test_repeats_share_no_interpreter(model_file, tmp_path, monkeypatch):
     """Forks of one process would have the same hashes, and the same luck with their heap."""
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
@@ -148,6 +149,7 @@ def test_a_detached_backbone_is_flagged(quick):
     assert "partly_trained" in quick(forward="return self.head(self.conv(x).detach().mean((2, 3)))").row["flags"]
 
 
+@pytest.mark.slow
 def test_what_a_model_prints_disturbs_nothing(model_file):
     path = model_file("os.write(1, b'{\"result\": 1}\\n\\xff'); print('x' * 100000)", extra="print('hello')")
     done = subprocess.run([*BENCHMARK, "-m", path, "--steps", "3", "--json"], capture_output=True, text=True)
@@ -156,12 +158,14 @@ def test_what_a_model_prints_disturbs_nothing(model_file):
     assert ("Running on the CPU: " in done.stderr) == (row["device_type"] == "cpu")
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_serves_as_a_forked_one_does(model_file):
     config = Config(str(model_file("print('noise'); assert not os.read(0, 9)")), steps=3, device="cpu")
     with Launcher(fork=False) as spawner:
         assert measure(config, spawner).steps == 3
 
 
+@pytest.mark.slow
 def test_the_library_needs_no_main_guard_and_loads_no_torch(model_file, db):
     code = (
         "import trainspeed\n"

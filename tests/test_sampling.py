@@ -6,7 +6,7 @@ import random
 import pytest
 
 from trainspeed import stats, summary
-from trainspeed.jobs.sampling import Sampler, stop_reason
+from trainspeed.jobs.measuring.sampling import Sampler, stop_reason
 from trainspeed.record import Run, Sample
 from trainspeed.spec.config import Config
 from trainspeed.worker import timing

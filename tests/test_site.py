@@ -6,7 +6,7 @@ import shutil
 import pytest
 from helpers import ROOT, make_run
 
-from trainspeed.report import site
+from trainspeed.report.leaderboard import site
 from trainspeed.results.store import Store
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -85,6 +85,7 @@ def test_it_opens_on_the_ranking_and_back_and_forward_retrace_each_step(page):
     expect(page.locator("#ranking")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_search_filter_sort_and_share(page):
     page.get_by_label("Search").fill("resnet18 geforce")
     page.get_by_label("Input size").select_option("32")

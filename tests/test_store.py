@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, make_run, python
 
 from trainspeed import InputError, StoreError
-from trainspeed.record import comparison_key
+from trainspeed.comparability import comparison_key
 from trainspeed.results import database, runfile
 from trainspeed.results.store import Store
 from trainspeed.spec.switches import SWITCHES
@@ -138,6 +138,7 @@ def test_a_bad_run_file_is_named_and_the_rest_are_read(db, change):
     assert len(warnings) == 1 and "bad.json" in warnings[0]
 
 
+@pytest.mark.slow
 def test_sixteen_writers_lose_nothing(db):
     writers = start_writers(range(16), 5)
     saved = {line for writer in writers for line in writer.communicate()[0].split()}
@@ -145,6 +146,7 @@ def test_sixteen_writers_lose_nothing(db):
     assert len(saved) == 80 and {run_id for (run_id,) in sqlite3.connect(db).execute("SELECT id FROM runs")} == saved
 
 
+@pytest.mark.slow
 def test_kill_9_while_saving_loses_nothing(db):
     rng, saved = random.Random(0), set()
     for attempt in range(10):

@@ -4,7 +4,7 @@ import pytest
 from helpers import ROOT, make_run
 
 import trainspeed
-from trainspeed.jobs import diagnosis
+from trainspeed.jobs.measuring import diagnosis
 from trainspeed.results import runfile
 from trainspeed.results.store import Store
 from trainspeed.spec import registry
@@ -51,6 +51,7 @@ def test_resume_skips_only_what_this_machine_has_done(quick, cli):
     assert len(quick("-b", 2, "--resume", "--db", "other.db", forward=forward).rows) == 1
 
 
+@pytest.mark.slow
 def test_the_largest_batch_counts_the_optimizers_state(quick):
     # The first step, which has no momentum yet, would take a larger batch than the second.
     forward = (

@@ -5,8 +5,8 @@ import pytest
 from helpers import make_run
 
 from trainspeed import privacy
-from trainspeed.jobs import telemetry
-from trainspeed.report import advice
+from trainspeed.jobs.measuring import telemetry
+from trainspeed.report.text import advice
 
 LIMITS = {"max_sm_clock_mhz": 2000, "power_limit_w": 70, "default_power_limit_w": 70}
 
@@ -68,9 +68,9 @@ def test_a_card_is_found_and_read_under_old_and_new_names(monkeypatch, removed, 
         NVMLError=LookupError, nvmlInit=int, nvmlDeviceGetHandleByUUID=handle, **present, **constants
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    reading = telemetry.Card.find("1234").read()
+    reading = telemetry.Sensors.find("1234").read()
     assert (reading.temperature_c, reading.slowdowns, reading.power_mw) == (55, 4, None)
-    assert telemetry.Card.find("other") is None
+    assert telemetry.Sensors.find("other") is None
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ from helpers import AMPERE, assert_lines_train, make_run, planner
 
 import trainspeed
 from trainspeed import Config
-from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.tune import search
-from trainspeed.report import ladder, snippet
+from trainspeed.report.text import snippet, tuning
 
-# Ten times as fast with channels last. The sleeps decide the ladder; no figure is held to a clock.
+# Ten times as fast with channels last. The sleeps decide what is kept; no figure is held to a clock.
 LIKES_CHANNELS_LAST = "time.sleep(0.1 if x.is_contiguous() else 0.01)"
 HELD = ["-b", 4, "--device", "cpu", "--threads", 1, "--precision", "stock", "--no-compile", "--no-fused-optimizer"]
 
@@ -21,6 +21,7 @@ def short(monkeypatch):
     monkeypatch.setattr(search, "CONFIRM_S", 0.3)
 
 
+@pytest.mark.slow
 def test_the_winner_is_confirmed_and_its_command_and_lines_work(cli, model_file, short):
     result = cli("tune", "-m", model_file(LIKES_CHANNELS_LAST), *HELD, "--json")
     assert [row["rung"] for row in result.rows] == ["start", "+ channels-last", "confirmed"]
@@ -43,6 +44,7 @@ def test_a_faster_recipe_that_trains_differently_is_rejected(cli, model_file, sh
     assert result.status == 0 and "--channels-last" not in result.out
 
 
+@pytest.mark.slow
 def test_a_compile_that_outlasts_the_budget_is_ended(cli, model_file, short, monkeypatch):
     monkeypatch.setattr(search, "COMPILE_GUESS_S", 0)
     path = model_file(extra="torch.compile = lambda *_, **__: time.sleep(600)")
@@ -87,7 +89,7 @@ def simulated(monkeypatch):
 def test_the_likely_winner_comes_first_and_each_part_is_judged_without_the_hosts_limit(simulated):
     result = search.Tuner(Config(), False, Launcher()).tune(1000)
     assert planner(AMPERE).decide(simulated[2]) == planner(AMPERE).decide(Config(fast=True))
-    rungs = [search.describe(trial.change) for trial in result.ladder[1:]]
+    rungs = [search.describe(trial.change) for trial in result.kept[1:]]
     assert rungs == [
         "cuda-graph",
         "bf16",
@@ -95,10 +97,10 @@ def test_the_likely_winner_comes_first_and_each_part_is_judged_without_the_hosts
         "cudnn-benchmark + fused-optimizer + rewrite + compile",
         "batch 256",
     ]
-    assert result.holds and simulated[-1] == replace(result.ladder[-1].config, max_time=simulated[-1].max_time)
+    assert result.holds and simulated[-1] == replace(result.kept[-1].config, max_time=simulated[-1].max_time)
     assert [search.describe(trial.change) for trial in result.rejected] == ["batch 512"]
 
-    others = ladder.of(result).others
+    others = tuning.of(result).others
     assert "-b 256" in (eager := others["without_compiling"]["command"]) and "--compile" not in eager
     assert "-b 64" in (own := others["at_own_batch"]["command"]) and "--compile" in own
 
@@ -115,4 +117,4 @@ def test_a_budget_that_ends_after_the_likely_winner_still_keeps_it(simulated, mo
     judge = search.Tuner._judge
     monkeypatch.setattr(search.Tuner, "_judge", lambda self, trial: "no time" if simulated[2:] else judge(self, trial))
     result = search.Tuner(Config(), False, Launcher()).tune(1000)
-    assert result.holds and result.ladder[-1].plan == planner(AMPERE).decide(Config(fast=True))
+    assert result.holds and result.kept[-1].plan == planner(AMPERE).decide(Config(fast=True))

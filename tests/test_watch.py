@@ -17,10 +17,10 @@ from trainspeed import protocol
 from trainspeed.jobs.watch import reporter, timeline
 from trainspeed.jobs.watch.timeline import Timeline
 from trainspeed.machine import Host, Machine
-from trainspeed.protocol import WatchedLoader, WatchedScript, WatchedStep
-from trainspeed.report import advice, watch_advice
+from trainspeed.report.text import advice, watch_advice
 from trainspeed.results.store import Store
 from trainspeed.spec.config import Config
+from trainspeed.watch_messages import WatchedLoader, WatchedScript, WatchedStep
 from trainspeed.worker.watch.lead import Lead
 
 HEAD = """
@@ -110,6 +110,7 @@ def test_two_optimizers_and_no_loader_need_a_batch_size(script):
     assert done.row["step_time_s"] >= 0.01 and "watch -b N" in done.stderr and "--steps ended the script" in done.stderr
 
 
+@pytest.mark.slow
 def test_spawned_workers_uneven_batches_and_skipped_updates(script):
     body = """
     if __name__ == "__main__":
@@ -131,6 +132,7 @@ def test_spawned_workers_uneven_batches_and_skipped_updates(script):
 
 @pytest.mark.posix("signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_is_the_scripts_and_the_run_is_kept(script, tmp_path, number):
     body = FOREVER + "    if step == 700: open('going', 'w').close()"
     command, heeding = [*BENCHMARK, "watch", "-b", "2", script(body)], lambda: signal.signal(number, signal.SIG_DFL)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from trainspeed.compare.estimates import CardEstimate
     from trainspeed.jobs.ab.comparison import Comparison
     from trainspeed.jobs.saving import Saver
-    from trainspeed.report.ladder import Tuned
+    from trainspeed.report.text.tuning import Tuned
 
 Db = str | os.PathLike[str] | None
 
@@ -60,7 +60,7 @@ def _saver(db: Db, save: bool) -> Saver:
 def _measuring(saver: Saver, python: str | None = None) -> Iterator[Any]:
     """Gives a launcher, and saves the runs that Ctrl-C leaves behind."""
     from trainspeed.jobs.interrupts import SIGNALS, Interrupted
-    from trainspeed.jobs.launch.workers import Launcher
+    from trainspeed.jobs.launch.launcher import Launcher
 
     try:
         with SIGNALS.handled([signal.SIGINT]), Launcher(python) as launcher:
@@ -82,7 +82,7 @@ def run(
     **options: Any,
 ) -> Run:
     """Measure one case. A run that crashed or ran out of memory is returned with its `status`."""
-    from trainspeed.jobs.sweep import Entry, run_case
+    from trainspeed.jobs.sweeps.sweep import Entry, run_case
 
     with _settings(model, {"batch_size": batch_size, "input_size": input_size, **options}) as settings:
         case, saver = Entry.of(settings), _saver(db, save)
@@ -107,8 +107,8 @@ def sweep(
     With `resume`, a case that this machine has done is returned as it was stored. A case that the model refuses is left
     out, with a warning.
     """
-    from trainspeed.jobs import sweep as job
-    from trainspeed.jobs.resume import finished_rows
+    from trainspeed.jobs.sweeps import sweep as job
+    from trainspeed.jobs.sweeps.resume import finished_rows
 
     with _settings(model, options) as settings:
         cases, saver = job.cases(settings, os.fspath(suite) if suite else None), _saver(db, save)
@@ -135,9 +135,9 @@ def tune(
     **options: Any,
 ) -> Tuned:
     """Search for the fastest recipe for so many seconds. Whatever the options name is held."""
-    from trainspeed.jobs.sweep import Entry
+    from trainspeed.jobs.sweeps.sweep import Entry
     from trainspeed.jobs.tune.search import Tuner
-    from trainspeed.report import ladder
+    from trainspeed.report.text import tuning
 
     if options.get("batch_size") == LARGEST:
         raise InputError("tune() searches the batch size by itself; leave batch_size out.")
@@ -145,7 +145,7 @@ def tune(
         saver = _saver(db, save)
         with _measuring(saver, python) as launcher:
             # A module's inputs only say where the search starts.
-            tuned = ladder.of(Tuner(Entry.of(settings).config, "batch_size" in options, launcher).tune(budget))
+            tuned = tuning.of(Tuner(Entry.of(settings).config, "batch_size" in options, launcher).tune(budget))
     for finished in tuned.runs:
         saver.save(finished)
     if isinstance(model, str | os.PathLike):
@@ -194,7 +194,7 @@ def estimate(
 ) -> list[CardEstimate]:
     """Speed, memory, time and cost on these cards, or on the common ones, fastest first. Nothing is stored."""
     from trainspeed.jobs import estimate as job
-    from trainspeed.jobs.sweep import Entry
+    from trainspeed.jobs.sweeps.sweep import Entry
 
     cards, saver = on.split(",") if isinstance(on, str) else list(map(str, on)), _saver(db, save=False)
     with _settings(model, options) as settings, _measuring(saver) as launcher:

@@ -1,17 +1,16 @@
-"""What the parent asks of a worker, and what comes back. One line of JSON carries each message.
+"""What the parent asks of a worker, and what comes back.
 
 `Request[X]` is answered with an X, by the backend's method of the same name: `FirstLoss` by `first_loss`.
 """
 
 from __future__ import annotations
 
-import json
 import re
-from dataclasses import dataclass, field, is_dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
-from trainspeed.machine import Device, Host, Machine, Software
-from trainspeed.spec.plan import Layout, Plan, Recipe, Workload
+from trainspeed.machine import Device, Machine
+from trainspeed.spec.plan import Plan
 from trainspeed.spec.registry import IMAGE_SIDE, ModelRef
 
 Reply = TypeVar("Reply")
@@ -27,7 +26,7 @@ class Request(Generic[Reply]):
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankPlace:
     """A rank's place in its job."""
 
     rank: int
@@ -42,7 +41,7 @@ class Seat:
 class Open(Request[Machine]):
     device: str
     threads: int | None = None
-    seat: Seat | None = None
+    rank_place: RankPlace | None = None
 
 
 @dataclass(frozen=True)
@@ -171,13 +170,13 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Weighed:
+class CountsAndFootprint:
     counts: Counts
     footprint: Footprint
 
 
 @dataclass(frozen=True)
-class Weigh(Request[Weighed]):
+class FindFootprint(Request[CountsAndFootprint]):
     """For an estimate. Nothing runs on a GPU."""
 
     inspect: Inspect
@@ -326,7 +325,7 @@ class TimeLinks(Request[Links]):
 
 
 @dataclass(frozen=True)
-class OpenMailbox(Request[None]):
+class OpenSharedStore(Request[None]):
     """torchrun's key-value store, through which the ranks' parents agree."""
 
     timeout: float
@@ -390,77 +389,6 @@ class CloseLoader(Request[None]):
     """Lets the loader's processes remove their temporary files."""
 
 
-# A watched script. It asks nothing, and leaves these in a folder about once a second.
-
-
-@dataclass(frozen=True)
-class Watching:
-    """What `watch` tells the script's processes. Only the first rank has a folder."""
-
-    folder: str | None
-    steps: int | None = None
-    max_time: float | None = None
-
-
-class WatchedStep(NamedTuple):
-    """From one update to the next. On a GPU its length and the wait are by the card's clock."""
-
-    seconds: float
-    # The device had nothing to do while the script was in a DataLoader.
-    wait_s: float
-    # From the loader that gave the latest batch, and from any other.
-    batches: int
-    other_batches: int
-    # In those `batches`. None where a loader does not batch, or where there are other batches too.
-    samples: int | None
-    restart_s: float
-    checkpoint_s: float
-    # Loss scaling left its update out.
-    skipped: bool
-    # What the host spent outside the loaders.
-    host_s: float
-
-
-@dataclass(frozen=True)
-class WatchedLoader:
-    workers: int
-    pins_memory: bool
-    is_persistent: bool
-    # Where the script makes it, as "train.py:12: its text". Such places are shown, and never stored.
-    place: str | None
-
-
-@dataclass(frozen=True)
-class WatchedScript:
-    machine: Machine
-    world_size: int
-    trainable_params: int
-    weight_dtype: str | None
-    autocast: str | None
-    setup: Setup
-    is_compiled: bool
-    is_fused: bool
-    optimizer_place: str | None
-    backward_place: str | None
-    loader: WatchedLoader | None
-    # The places that made the host wait for the card in every step.
-    synchronisations: list[str]
-    peak_memory_bytes: int | None
-    # Of the updates that were looked at, the share that found the card still at earlier work.
-    behind_share: float | None
-
-
-@dataclass(frozen=True)
-class WatchedSteps:
-    # Each is a WatchedStep. They begin after the first update.
-    steps: list[list[Any]]
-    first_update_at: float
-    script: WatchedScript
-    # "steps" or "max_time" once we have ended the script, or else why we have stopped watching it.
-    stop_reason: str | None = None
-    fault: str | None = None
-
-
 # What travels besides the requests.
 
 
@@ -494,33 +422,3 @@ class Started:
 @dataclass(frozen=True)
 class Exited:
     status: int | None
-
-
-_TYPES: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (Device, Host, Software, Workload, Recipe, Layout, *globals().values())
-    if isinstance(kind, type) and is_dataclass(kind)
-}
-
-
-def _tagged(value: Any) -> dict[str, Any]:
-    if isinstance(value, frozenset):
-        return {"@": "frozenset", "items": sorted(value)}
-    if type(value).__name__ not in _TYPES:
-        raise TypeError(f"a {type(value).__name__} cannot be sent")
-    return {"@": type(value).__name__, **vars(value)}
-
-
-def _untagged(fields: dict[str, Any]) -> Any:
-    if "@" not in fields:
-        return fields
-    kind = fields.pop("@")
-    return frozenset(fields["items"]) if kind == "frozenset" else _TYPES[kind](**fields)
-
-
-def encode(message: object) -> str:
-    return json.dumps(message, default=_tagged)
-
-
-def decode(text: str | bytes) -> Any:
-    return json.loads(text, object_hook=_untagged)

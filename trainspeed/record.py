@@ -1,4 +1,4 @@
-"""A finished run, and the one place that says when two runs are comparable."""
+"""A finished run."""
 
 from __future__ import annotations
 
@@ -8,10 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
-
-from trainspeed.names import device_key
-from trainspeed.spec.precisions import STOCK, narrow_weights
-from trainspeed.spec.switches import FIRST_SWITCHES, SWITCHES
 
 FORMAT_VERSION = 1
 STATUSES = ("ok", "oom", "failed", "invalid")
@@ -202,14 +198,10 @@ class Run:
     def samples_per_step(self) -> int:
         return samples_per_step(self.batch_size, self.world_size, self.accumulation)
 
-    def noting(self, **details: Any) -> Run:
+    def with_details(self, **details: Any) -> Run:
         """With these details added, but for the empty ones."""
         added = {name: value for name, value in details.items() if value not in (None, {}, [])}
         return replace(self, details={**self.details, **added})
-
-    def flagging(self, **flags: bool) -> Run:
-        """With those of the flags that are true."""
-        return replace(self, flags=tuple(sorted({*self.flags, *(name for name in flags if flags[name])})))
 
     def row(self) -> dict[str, Any]:
         """The flat form: a row of the table `runs`, and what --json prints."""
@@ -246,79 +238,3 @@ _TYPES = {"str": str, "int": int, "float": float, "bool": bool, "tuple[str, ...]
 COLUMNS: dict[str, type] = {
     f.name: _TYPES[str(f.type).removesuffix(" | None")] for f in fields(Run) if f.name not in ("samples", "details")
 }
-
-
-class Key(NamedTuple):
-    """Everything that is meant to change speed. Runs are pooled only when all of it matches."""
-
-    workload: str
-    mode: str
-    batch_size: int | None
-    input_size: int | None
-    num_classes: int | None
-    lora: int | None
-    model_args: str | None
-    precision: str | None
-    # In the order of SWITCHES. None is unknown.
-    switches: tuple[bool | None, ...]
-    weight_dtype: str | None
-    autocast_too: bool | None
-    optimizer: str | None
-    clip: float | None
-    clipped: bool | None
-    world_size: int
-    nodes: int | None
-    devices_per_node: int | None
-    strategy: str | None
-    accumulation: int | None
-    compression: str | None
-    sync_bn: bool | None
-    gather_dtype: str | None
-    workers: int | None
-    pipeline: str | None
-    variant: str | None
-    threads: int | None
-    framework: str
-    version: str | None
-    rewrite_version: int | None
-    method: str
-    device: str
-
-    def case(self) -> Key:
-        """Without what a comparison may set side by side, as long as it labels it."""
-        software = self._replace(framework="", version=None, rewrite_version=None)
-        return software._replace(device="", threads=None, method="", batch_size=None)
-
-    def task(self) -> Key:
-        """The case without its recipe: the same arithmetic, by whatever means."""
-        return self.case()._replace(
-            precision=None, switches=(), weight_dtype=None, autocast_too=None, gather_dtype=None
-        )
-
-    def is_stock(self) -> bool:
-        return self.precision == STOCK.name and not any(self.switches)
-
-
-def minor_version(version: str | None) -> str | None:
-    return ".".join(version.split("+")[0].split(".")[:2]) if version else None
-
-
-# The columns that the key is made from.
-KEY_COLUMNS = (
-    *("model", "model_hash", "device_type", "framework_version", "torchvision_version", *SWITCHES),
-    *(name for name in Key._fields if name in COLUMNS),
-)
-
-
-def comparison_key(row: Row) -> Key:
-    # The older script's results name only torchvision's version.
-    torchvision = row["torchvision_version"] and f"torchvision {minor_version(row['torchvision_version'])}"
-    derived = {
-        "workload": row["model_hash"] or row["model"],
-        "switches": tuple(row[name] if name in FIRST_SWITCHES else bool(row[name]) for name in SWITCHES),
-        "weight_dtype": narrow_weights(row["weight_dtype"]),
-        "threads": row["threads"] if row["device_type"] == "cpu" else None,
-        "version": minor_version(row["framework_version"]) or torchvision,
-        "device": device_key(row["device"]),
-    }
-    return Key._make([derived[name] if name in derived else row[name] for name in Key._fields])

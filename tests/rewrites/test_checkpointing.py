@@ -19,9 +19,10 @@ import trainspeed
 from trainspeed import Config
 from trainspeed.accelerate.checkpointing import checkpoint_blocks
 from trainspeed.accelerate.checkpointing.blocks import repeated_blocks
-from trainspeed.jobs.model_case import ModelCase
+from trainspeed.jobs.measuring.model_case import ModelCase
 from trainspeed.jobs.tune.equivalence import Referee
-from trainspeed.report import labels, snippet
+from trainspeed.report import labels
+from trainspeed.report.text import snippet
 
 BLOCKS = """
 class Block(nn.Module):
@@ -98,6 +99,7 @@ def test_it_is_off_under_fast_and_has_a_key_and_a_label_of_its_own():
 
 
 @pytest.mark.parametrize("options", ["", "--procs 2", "--procs 2 --strategy fsdp"])
+@pytest.mark.slow
 def test_a_run_has_the_same_losses(quick, options):
     if "fsdp" in options and torch.__version__ < "2.6":
         pytest.skip("needs torch 2.6")
@@ -109,6 +111,7 @@ def test_a_run_has_the_same_losses(quick, options):
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.compiler), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
+@pytest.mark.slow
 def test_with_fast_it_trains_like_the_eager_model(launcher, model_file, device):
     config = Config(str(model_file(extra=BLOCKS)), 4, device=device, fast=True, checkpointing=True)
     assert Referee(launcher, 300).compare(ModelCase(config, launcher).decide()).problem is None
@@ -127,6 +130,7 @@ def test_refusals(cli, arguments, message):
     assert result.status == 2 and message in result.error
 
 
+@pytest.mark.slow
 def test_the_printed_lines_train():
     assert_lines_train(snippet.code(make_run(device_type="cpu", checkpointing=True)))
 

@@ -35,8 +35,6 @@ from trainspeed.accelerate import rewrite, torch_private
 
 pytestmark = needs_recent_torch
 ALL_EXAMPLES = list(dict.fromkeys(example for row in rewrite.REWRITES for example in EXAMPLES[row]))
-# Compiling takes seconds, so `make test` gives the passes only these. test_passes.py has their own corners.
-QUICK_WHEN_COMPILED = ("plain_use",)
 
 
 @functools.cache
@@ -152,9 +150,14 @@ def compare(example, situation):
 
 
 def _cases():
+    """`make test` takes one example of each row and one order, and leaves most compiling to `make test-all`."""
     for example in ALL_EXAMPLES:
         for name in SITUATIONS:
-            is_slow = example.is_compiled and name not in QUICK_WHEN_COMPILED
+            is_first_of_its_row = any(example is examples[0] for examples in EXAMPLES.values())
+            is_quick = is_first_of_its_row and not (
+                example.is_compiled or name.endswith("before") or "compiled" in name
+            )
+            is_slow = not is_quick and name != "plain_use"
             yield pytest.param(example, name, id=f"{example.name}-{name}", marks=[pytest.mark.slow] if is_slow else [])
 
 
@@ -200,6 +203,7 @@ def traced(trial, model):
 
 
 @pytest.mark.parametrize("example", [each for each in ALL_EXAMPLES if not each.is_compiled], ids=lambda each: each.name)
+@pytest.mark.slow
 def test_a_deleted_model_is_freed_at_once(example):
     trial = Trial(example, True)
     model = trial.change(trial.model())
@@ -214,6 +218,7 @@ def test_a_deleted_model_is_freed_at_once(example):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_models_saved_whole_train_in_a_new_process(tmp_path):
     cases = []
     for example in (each for each in ALL_EXAMPLES if not each.is_compiled and (HAS_KERNELS or not each.needs_kernels)):

@@ -95,7 +95,7 @@ def test_its_own_checkpointing_on_top_of_ours():
     ("kind", "settings", "call", "checkpointing", "drops_mask"),
     [
         ("gpt2", {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}, "plain", False, True),
-        ("llama", {}, "plain", True, True),
+        pytest.param("llama", {}, "plain", True, True, marks=pytest.mark.slow),
         pytest.param("llama", {}, "padded", False, False, marks=pytest.mark.slow),
         pytest.param("llama", {}, "packed", False, False, marks=pytest.mark.slow),
         pytest.param("llama", {}, "cached", True, False, marks=pytest.mark.slow),

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from trainspeed import __version__
-from trainspeed.cli import streams
+from trainspeed.cli.output import streams
 from trainspeed.errors import InputError, TrainspeedError
 from trainspeed.jobs.interrupts import SIGNALS, Interrupted
 from trainspeed.names import printable
 
-# Command -> its module in this package, and what it does.
+# Command -> its module in cli/commands, and what it does.
 COMMANDS = {
     "run": ("run", "measure training speed (the default)"),
     "models": ("models", "list the models with their size, parameters and multiply-adds"),
@@ -84,7 +84,7 @@ def build_parser(command: str) -> Parser:
     parser.add_argument("--help-all", action=_Help, nargs=0, help="show all options")
     parser.add_argument("--version", action="version", version=f"trainspeed {__version__}")
     parser.add_argument("--debug", action="store_true", help="show tracebacks and what workers print")
-    implementation = importlib.import_module(f"trainspeed.cli.{module}")
+    implementation = importlib.import_module(f"trainspeed.cli.commands.{module}")
     implementation.add_arguments(parser)
     parser.set_defaults(main=implementation.main)
     return parser
@@ -113,7 +113,7 @@ def _keeping_runs(args: argparse.Namespace) -> int:
     try:
         return int(args.main(args))
     except Interrupted as interrupt:
-        from trainspeed.cli.outcome import Outcome
+        from trainspeed.cli.output.outcome import Outcome
 
         Outcome(args).report_all(interrupt.runs)
         raise

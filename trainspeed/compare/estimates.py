@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from trainspeed.comparability import comparison_key
 from trainspeed.compare import cards, evidence, prediction, roofline
 from trainspeed.compare.cards import Card
 from trainspeed.compare.pooling import Pool, pool
 from trainspeed.compare.prediction import Question, Speeds
 from trainspeed.names import device_key
-from trainspeed.record import OWN_METHOD, Row, comparison_key, samples_per_step
+from trainspeed.record import OWN_METHOD, Row, samples_per_step
 from trainspeed.spec.config import WHOLE_LIMITS
 from trainspeed.spec.switches import SWITCHES
 from trainspeed.stats import Estimate
@@ -192,7 +193,7 @@ class Estimator:
 
     def _measured(self, settings: Row) -> Pool | None:
         rows = [row for row in self._same_case(settings) if row["batch_size"] == settings["batch_size"]]
-        pools = pool(row for row in rows if not any(flag in evidence.DISTURBED for flag in row["flags"]))
+        pools = pool(filter(evidence.is_undisturbed, rows))
         return max(
             pools,
             key=lambda p: (

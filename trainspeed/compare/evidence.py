@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from trainspeed.comparability import Key, comparison_key
+from trainspeed.compare import flags
 from trainspeed.compare.pooling import RATIO_ONLY, Pool, grouped, why_unranked
-from trainspeed.record import OWN_METHOD, WATCHED_METHOD, Key, Row, comparison_key
+from trainspeed.record import OWN_METHOD, WATCHED_METHOD, Row
 from trainspeed.spec.config import MODES
 from trainspeed.spec.precisions import PRECISIONS
 
@@ -14,7 +16,6 @@ from trainspeed.spec.precisions import PRECISIONS
 SHORTEST_STEP_S = 0.05
 # Images this small keep no desktop card busy, however long its host takes over them.
 SMALLEST_SIZE = 64
-DISTURBED = ("busy", "spilled", "too_slow")
 # Their runs time something other than one model's step on its own.
 OTHER_METHODS = (WATCHED_METHOD, "epoch-on-real-data")
 
@@ -26,6 +27,10 @@ def is_host_bound(row: Row) -> bool:
     if row["method"] in (OWN_METHOD, WATCHED_METHOD) or row["device_type"] == "cpu" or not row["step_time_s"]:
         return False
     return bool(row["step_time_s"] < SHORTEST_STEP_S or (row["input_size"] or SMALLEST_SIZE) < SMALLEST_SIZE)
+
+
+def is_undisturbed(row: Row) -> bool:
+    return all(flag.speaks_for_card for flag in flags.among(row["flags"]).values())
 
 
 def is_our_step(method: str) -> bool:
@@ -44,7 +49,7 @@ def like_case(key: Key) -> Key:
 
 
 def _counts(row: Row) -> bool:
-    is_usable = why_unranked(row) in (None, RATIO_ONLY) and not any(flag in DISTURBED for flag in row["flags"])
+    is_usable = why_unranked(row) in (None, RATIO_ONLY) and is_undisturbed(row)
     is_one_step = row["world_size"] == 1 and row["mode"] in MODES and row["method"] not in OTHER_METHODS
     return is_usable and is_one_step and not row["pair_id"] and not is_host_bound(row)
 

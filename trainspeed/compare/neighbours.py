@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainspeed.comparability import Key, comparison_key
 from trainspeed.compare.pooling import Pool, pool
-from trainspeed.record import Key, Row, Run, comparison_key
+from trainspeed.record import Row, Run
 
 
 @dataclass

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
 
+from trainspeed.comparability import KEY_COLUMNS, Key, comparison_key
+from trainspeed.compare import flags
 from trainspeed.names import UNKNOWN_DEVICE
-from trainspeed.record import KEY_COLUMNS, Key, Row, comparison_key
+from trainspeed.record import Row
 
 RATIO_ONLY = "ratio only"
-UNRANKED_FLAGS = ("implausible", "batch_uncertain")
 # All that pooling and charts read of a row.
 POOL_COLUMNS = (
     *KEY_COLUMNS,
@@ -25,8 +26,9 @@ def why_unranked(row: Row) -> str | None:
     """Why a run is kept but never ranked, if it is."""
     if row["status"] != "ok":
         return str(row["status"])
-    if flag := next((flag for flag in row["flags"] if flag in UNRANKED_FLAGS), None):
-        return str(flag)
+    for name, flag in flags.among(row["flags"]).items():
+        if not flag.is_ranked:
+            return name
     if row["device"] == UNKNOWN_DEVICE:
         return "unknown device"
     return None if row["throughput"] else RATIO_ONLY if row["score"] else "no batch size"

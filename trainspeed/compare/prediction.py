@@ -87,7 +87,7 @@ def uses_autocast(row: Row) -> bool:
 def tabled(row: Row) -> Footprint | None:
     if row["model_hash"] or row["lora"] or row["model_args"] or row["checkpointing"] or row["mode"] != "train":
         return None
-    found = reference.weighed(row["model"], row["input_size"], row["num_classes"] or 10, uses_autocast(row))
+    found = reference.footprint_of(row["model"], row["input_size"], row["num_classes"] or 10, uses_autocast(row))
     is_usual = found and narrow_weights(found.counts.weight_dtype) == narrow_weights(row["weight_dtype"])
     return found.footprint if found and is_usual and row["framework"] == "torch" else None
 
@@ -97,7 +97,7 @@ def question(row: Row, asked: Question | None = None) -> Question:
         return Question(row, footprint, is_exact=not row["score"])
     usual = row["model"] if row["model"] in reference.models() else "GPT2" if row["tokens_per_sample"] else "ResNet50"
     name = next((name for word, name in STAND_INS.items() if word in row["model"].casefold()), usual)
-    stand_in = reference.weighed(name, None, 10, evidence.is_16_bit(row["precision"]))
+    stand_in = reference.footprint_of(name, None, 10, evidence.is_16_bit(row["precision"]))
     assert stand_in
     return Question(row, stand_in.footprint, is_exact=False)
 

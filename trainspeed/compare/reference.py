@@ -44,9 +44,9 @@ def counts_by_size(model: str, num_classes: int) -> dict[int, Counts]:
     }
 
 
-def footprint_row(model: str, autocast: bool, weighed: protocol.Weighed) -> dict[str, object]:
+def footprint_row(model: str, autocast: bool, found: protocol.CountsAndFootprint) -> dict[str, object]:
     """Of a training step at the model's own size."""
-    counts = weighed.counts
+    counts = found.counts
     return {
         "model": model,
         "autocast": int(autocast),
@@ -54,7 +54,7 @@ def footprint_row(model: str, autocast: bool, weighed: protocol.Weighed) -> dict
         "has_classes": int(counts.has_classes),
         "has_fixed_shapes": int(counts.has_fixed_shapes),
         "idle_switches": " ".join(sorted(counts.idle_switches)),
-        **vars(weighed.footprint),
+        **vars(found.footprint),
     }
 
 
@@ -76,7 +76,7 @@ def _macs_at(by_size: dict[int, Counts], size: int) -> float:
 
 
 @lru_cache(maxsize=4096)
-def weighed(name: str, size: int | None, num_classes: int, autocast: bool) -> protocol.Weighed | None:
+def footprint_of(name: str, size: int | None, num_classes: int, autocast: bool) -> protocol.CountsAndFootprint | None:
     """A training step of a registry model as it is built by default, if the tables cover its size."""
     row, model = _footprints().get((name, autocast)), registry.registered().get(name)
     if not (row and model and model.size):
@@ -104,4 +104,4 @@ def weighed(name: str, size: int | None, num_classes: int, autocast: bool) -> pr
         tokens_per_sample=size if model.unit == registry.SEQUENCE else None,
     )
     scaled = {name: round(value * factors.get(name, 1)) for name, value in vars(usual).items()}
-    return protocol.Weighed(counts, protocol.Footprint(**scaled))
+    return protocol.CountsAndFootprint(counts, protocol.Footprint(**scaled))

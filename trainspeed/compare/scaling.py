@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from trainspeed.comparability import Key
 from trainspeed.compare.pooling import Pool, grouped, pool
-from trainspeed.record import Key, Row
+from trainspeed.record import Row
 
 # More devices cannot be more than proportionally faster, beyond what caches and noise give.
 SUPERLINEAR = 1.1

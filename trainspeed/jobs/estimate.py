@@ -12,11 +12,11 @@ from trainspeed.compare.estimates import CardEstimate, Estimator
 from trainspeed.compare.pooling import POOL_COLUMNS
 from trainspeed.compare.prediction import Question
 from trainspeed.errors import InputError
-from trainspeed.jobs.launch.workers import Launcher
-from trainspeed.jobs.model_case import inspection
+from trainspeed.jobs.launch.launcher import Launcher
+from trainspeed.jobs.measuring.model_case import inspection
+from trainspeed.jobs.measuring.planning import Planner
 from trainspeed.jobs.observer import SILENT, Observer
-from trainspeed.jobs.planning import Planner
-from trainspeed.jobs.sweep import Entry
+from trainspeed.jobs.sweeps.sweep import Entry
 from trainspeed.machine import Device, Machine
 from trainspeed.record import Run
 from trainspeed.results.store import Store
@@ -83,34 +83,36 @@ def machine_with(card: Card) -> Machine:
 class _Case:
     def __init__(self, config: Config, launcher: Launcher, observer: Observer) -> None:
         self.config, self.model, self.launcher, self.observer = config, config.resolved_model(), launcher, observer
-        self._weighed: dict[bool, protocol.Weighed] = {}
+        self._footprints: dict[bool, protocol.CountsAndFootprint] = {}
 
-    def _weigh(self, autocast: bool) -> protocol.Weighed:
+    def _find_footprint(self, autocast: bool) -> protocol.CountsAndFootprint:
         config = self.config
         is_plain = config.mode == "train" and not (
             config.lora or config.set or config.weight_dtype or config.checkpointing
         )
         if is_plain and not self.model.content_hash:
-            tabled = reference.weighed(self.model.name, config.input_size, config.num_classes, autocast)
+            tabled = reference.footprint_of(self.model.name, config.input_size, config.num_classes, autocast)
             if tabled:
                 return tabled
         self.observer.phase("Following a step of the model")
-        request = protocol.Weigh(inspection(replace(config, device="cpu")), autocast, bool(config.checkpointing))
+        request = protocol.FindFootprint(
+            inspection(replace(config, device="cpu")), autocast, bool(config.checkpointing)
+        )
         with self.launcher.start(config.timeout) as worker:
             return worker.call(request, self.observer.progress)
 
     def question(self, card: Card, batch_size: int | None = None) -> Question:
         config, machine = replace(self.config, batch_size=batch_size or self.config.batch_size), machine_with(card)
         arithmetic = Planner(self.model, machine).decide(config).recipe.arithmetic
-        if (autocast := bool(arithmetic.autocast)) not in self._weighed:
-            self._weighed[autocast] = self._weigh(autocast)
-        weighed = self._weighed[autocast]
-        planner = Planner(self.model, machine, weighed.counts)
+        if (autocast := bool(arithmetic.autocast)) not in self._footprints:
+            self._footprints[autocast] = self._find_footprint(autocast)
+        found = self._footprints[autocast]
+        planner = Planner(self.model, machine, found.counts)
         settings = planner.as_run(planner.decide(config)).settings()
         needed = PRECISIONS[settings["precision"]].peak
         if needed not in (*card.tflops, FP32.peak, TF32.peak, FP16.peak):
             raise InputError(f"{card.name} has no fast {needed}; use --precision fp16, or --fast.")
-        return Question(Run(**settings, **machine.columns()).row(), weighed.footprint)
+        return Question(Run(**settings, **machine.columns()).row(), found.footprint)
 
 
 def estimate(

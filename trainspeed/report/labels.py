@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from trainspeed import units
+from trainspeed.comparability import minor_version
 from trainspeed.names import printable
-from trainspeed.record import AB_METHOD, OWN_METHOD, Row, minor_version
-from trainspeed.report import units
+from trainspeed.record import AB_METHOD, OWN_METHOD, Row
 from trainspeed.spec import frameworks, model_arguments
 from trainspeed.spec.precisions import narrow_weights
 from trainspeed.spec.switches import FIRST_SWITCHES, SWITCHES

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainspeed.compare import cards, oddities
+from trainspeed.comparability import minor_version
+from trainspeed.compare import cards, outliers, plausibility
+from trainspeed.compare.flags import with_flags
 from trainspeed.compare.pooling import POOL_COLUMNS
 from trainspeed.errors import InputError
 from trainspeed.names import UNKNOWN_DEVICE, device_key
-from trainspeed.record import AB_METHOD, OWN_METHOD, Row, Run, minor_version
-from trainspeed.results import importers, plausibility
+from trainspeed.record import AB_METHOD, OWN_METHOD, Row, Run
+from trainspeed.results import importers
 from trainspeed.results.database import Database
 from trainspeed.results.importers import older_script
 from trainspeed.results.importers.source import NotResults, Unfinished
@@ -148,7 +150,7 @@ def import_files(paths: Sequence[Path], store: Store, device: str | None = None)
     with store.importing() as db:
         ledger = Ledger(db.rows(columns=KNOWN_COLUMNS))
         reports = [_read(path, named, device, ledger) for path, named in files]
-        _flag_oddities([report for report, _ in reports], db)
+        _flag_outliers([report for report, _ in reports], db)
         # A run file completes the copy of its row that an export brought in.
         whole = {run.id: run for _, runs in reports for run in runs if run.samples}
         bare = [run for run in db.runs({"id": list(whole), "source": ["imported"]}) if not run.samples]
@@ -158,13 +160,13 @@ def import_files(paths: Sequence[Path], store: Store, device: str | None = None)
     return [report for report, _ in reports]
 
 
-def _flag_oddities(reports: Sequence[FileReport], db: Database) -> None:
+def _flag_outliers(reports: Sequence[FileReport], db: Database) -> None:
     """Other tools' new figures are held against each other, and against what the database has."""
     figures = {run.id: run for report in reports for run in report.added if run.method not in (OWN_METHOD, AB_METHOD)}
     stored = db.rows({"model": list({run.model for run in figures.values()})}, POOL_COLUMNS)
-    for run_id, flag in oddities.find([*stored, *(run.row() for run in figures.values())]):
+    for run_id, flag in outliers.find([*stored, *(run.row() for run in figures.values())]):
         if run_id in figures:
-            figures[run_id] = figures[run_id].flagging(**{flag: True})
+            figures[run_id] = with_flags(figures[run_id], **{flag: True})
     for report in reports:
         report.added = [figures.get(run.id, run) for run in report.added]
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from trainspeed import git, privacy, summary
-from trainspeed.compare import reference
+from trainspeed.compare import plausibility, reference
 from trainspeed.errors import InputError, StoreError
 from trainspeed.record import OWN_METHOD, WATCHED_METHOD, Run
-from trainspeed.results import database, plausibility, runfile
+from trainspeed.results import database, runfile
 from trainspeed.results.syncing import TRACKED_SOURCES
 from trainspeed.spec import registry
 from trainspeed.spec.config import MODES

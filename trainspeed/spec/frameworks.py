@@ -71,7 +71,8 @@ FRAMEWORKS = {
     "oneflow": Framework(
         "OneFlow",
         modules=("oneflow", "flowvision"),
-        install="in a Python 3.10 environment, pip install oneflow==0.9.0 flowvision==0.2.1 numpy==1.26.4 "
+        install="in a Python 3.10 environment, pip install 'setuptools<80' wheel, "
+        "then pip install --no-build-isolation oneflow==0.9.0 flowvision==0.2.1 numpy==1.26.4 "
         "nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11==11.10.3.66, and name its interpreter with --python",
         models="the registry's ResNets, ResNeXts, WideResNets and ResNeSts",
         runs=_is_resnet,

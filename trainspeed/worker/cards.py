@@ -4,27 +4,27 @@ from __future__ import annotations
 
 from trainspeed.errors import InputError
 from trainspeed.machine import Device
-from trainspeed.protocol import Seat
+from trainspeed.protocol import RankPlace
 from trainspeed.spec.precisions import BF16, FP16
 
 NO_GPU = "no GPU or GPU driver was found"
 
 
-def index(wanted: str, count: int, seat: Seat | None) -> int:
+def index(wanted: str, count: int, rank_place: RankPlace | None) -> int:
     """Of `count` visible GPUs. Ranks take those that `wanted` lists, or consecutive ones from the first."""
     listed = [int(number) for number in wanted.partition(":")[2].split(",") if number] or [0]
     if max(listed) >= count:
         usable = ", ".join(f"cuda:{number}" for number in range(count))
         raise InputError(f"Cannot use --device {wanted}: only {usable} can be used. `doctor` lists the devices.")
     # A launcher may show each rank only its own GPU. The parent makes sure that no two have the same one.
-    if seat is None or count == 1:
+    if rank_place is None or count == 1:
         return listed[0]
     if len(listed) == 1:
         listed = list(range(listed[0], count))
-    if len(listed) < seat.local_size:
-        ranks = seat.local_size
+    if len(listed) < rank_place.local_size:
+        ranks = rank_place.local_size
         raise InputError(f"{ranks} ranks need {ranks} GPUs, and there are {len(listed)}; ranks cannot share one.")
-    return listed[seat.local_rank]
+    return listed[rank_place.local_rank]
 
 
 def fall_back(wanted: str, reason: str) -> tuple[None, str]:

@@ -6,7 +6,7 @@ import ctypes
 import uuid
 
 from trainspeed.machine import Device
-from trainspeed.protocol import Seat
+from trainspeed.protocol import RankPlace
 from trainspeed.worker import cards
 
 # CUdevice_attribute
@@ -29,13 +29,13 @@ def count() -> int:
     return found.value
 
 
-def choose(wanted: str, seat: Seat | None = None) -> tuple[int | None, str | None]:
+def choose(wanted: str, rank_place: RankPlace | None = None) -> tuple[int | None, str | None]:
     """The card's index, or None for the CPU with the reason if `auto` ended there."""
     if wanted == "cpu":
         return None, None
     if not (visible := count()):
         return cards.fall_back(wanted, cards.NO_GPU)
-    return cards.index(wanted, visible, seat), None
+    return cards.index(wanted, visible, rank_place), None
 
 
 def describe(index: int) -> Device:

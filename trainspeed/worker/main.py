@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from trainspeed import protocol
+from trainspeed import encoding, protocol
 from trainspeed.worker import faults
 from trainspeed.worker.backend import Backend
 
@@ -34,7 +34,7 @@ def preload(framework: str) -> None:
 
 def write_message(descriptor: int, message: object) -> None:
     # The first newline ends whatever a killed worker left half written.
-    data = memoryview(f"\n{protocol.encode(message)}\n".encode())
+    data = memoryview(f"\n{encoding.encode(message)}\n".encode())
     while data:
         data = data[os.write(descriptor, data) :]
 
@@ -45,7 +45,7 @@ def read_messages(descriptor: int) -> Iterator[object]:
         *lines, pending = (pending + chunk).split(b"\n")
         for line in filter(None, lines):
             with contextlib.suppress(ValueError):
-                yield protocol.decode(line)
+                yield encoding.decode(line)
 
 
 def _listen(requests: int, replies: int, inbox: queue.SimpleQueue[Any], backends: list[Backend]) -> None:

@@ -16,12 +16,13 @@ from trainspeed.compare import pairs as paired
 from trainspeed.jobs.ab import first_loss
 from trainspeed.jobs.ab.gate import FEWEST_PAIRS, Gate
 from trainspeed.jobs.ab.sides import Side
-from trainspeed.jobs.case import Session
 from trainspeed.jobs.interrupts import Interrupted
-from trainspeed.jobs.launch.workers import Launcher, WorkerFault
-from trainspeed.jobs.model_case import ModelCase
+from trainspeed.jobs.launch.launcher import Launcher
+from trainspeed.jobs.launch.workers import WorkerFault
+from trainspeed.jobs.measuring.case import Session
+from trainspeed.jobs.measuring.model_case import ModelCase
+from trainspeed.jobs.measuring.sampling import INTERRUPTED
 from trainspeed.jobs.observer import SILENT, Observer
-from trainspeed.jobs.sampling import INTERRUPTED
 from trainspeed.record import AB_METHOD, Run
 from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.stats import Estimate
@@ -36,7 +37,7 @@ SAME = (
 )
 SAME_AT_BOTH_REVISIONS = (
     "Both sides ran the same code and settings: nothing that the model imports differs between them. "
-    "Only a config or data file that it reads could."
+    "Only a file that it reads, and that changes no shape, could."
 )
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainspeed import protocol
-from trainspeed.jobs.launch.workers import Launcher, WorkerFault
-from trainspeed.jobs.model_case import ModelCase
+from trainspeed.jobs.launch.launcher import Launcher
+from trainspeed.jobs.launch.workers import WorkerFault
+from trainspeed.jobs.measuring.model_case import ModelCase
 from trainspeed.protocol import FirstStep
 from trainspeed.spec.plan import Layout
 from trainspeed.spec.precisions import FP32, PRECISIONS, STOCK, Precision, narrow_weights

@@ -9,14 +9,14 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from trainspeed.errors import InputError
-from trainspeed.jobs import sweep
 from trainspeed.jobs.ab import sides
 from trainspeed.jobs.ab.comparison import Comparison, compare
 from trainspeed.jobs.ab.gate import Gate
 from trainspeed.jobs.ab.revisions import Checkouts
 from trainspeed.jobs.ab.sides import Side
-from trainspeed.jobs.launch import workers
+from trainspeed.jobs.launch import launcher as launching
 from trainspeed.jobs.observer import SILENT, Observer
+from trainspeed.jobs.sweeps import sweep
 from trainspeed.spec.config import WEEK, Config, check_real
 
 BUDGET_S = 120.0
@@ -114,7 +114,7 @@ def of(given: dict[str, Any], suite_name: str | None = None) -> list[Match]:
     if suite_name is None:
         return _expand(dict(given))
 
-    from trainspeed.jobs import suite  # It is slow to import.
+    from trainspeed.jobs.sweeps import suite  # It is slow to import.
 
     return suite.cases(suite_name, {*SIDE_KEYS, *OWN_KEYS}, given, _overridden)
 
@@ -129,15 +129,15 @@ def compare_all(matches: Sequence[Match], observer: Observer = SILENT, debug: bo
     with contextlib.ExitStack() as stack:
         checkouts = stack.enter_context(contextlib.closing(Checkouts()))
         pairs = [_sides(match, checkouts) for match in matches]  # A bad revision is refused before any timing.
-        launchers: dict[object, workers.Launcher] = {}
+        launchers: dict[object, launching.Launcher] = {}
 
-        def launcher_for(side: Side) -> workers.Launcher:
+        def launcher_for(side: Side) -> launching.Launcher:
             key = (side.python, side.tree, *sorted(side.environment.items()))
             if key not in launchers:
                 environment, folder = dict(side.environment), None
                 if side.tree:
                     environment, folder = environment | side.tree.variables(environment), side.tree.working_folder()
-                launcher = workers.Launcher(side.python, environment=environment, debug=debug, folder=folder)
+                launcher = launching.Launcher(side.python, environment=environment, debug=debug, folder=folder)
                 launchers[key] = stack.enter_context(launcher)
             return launchers[key]
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from trainspeed import paths, privacy
 from trainspeed.errors import InputError
-from trainspeed.jobs import loader_case, model_case, sweep
 from trainspeed.jobs.ab.revisions import Checkouts, Tree
-from trainspeed.jobs.case import Case
-from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.jobs.launch.launcher import Launcher
+from trainspeed.jobs.measuring import loader_case, model_case
+from trainspeed.jobs.measuring.case import Case
 from trainspeed.jobs.observer import Observer
+from trainspeed.jobs.sweeps import sweep
 from trainspeed.protocol import Imports
 from trainspeed.record import samples_per_step
 from trainspeed.spec import model_arguments, refusals, registry

@@ -14,13 +14,14 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from trainspeed import protocol
+from trainspeed import encoding, protocol
 from trainspeed.errors import InputError
 from trainspeed.jobs.launch import rank_faults
+from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.launch.rank_faults import Report
-from trainspeed.jobs.launch.workers import TICK_S, Launcher, Tick, Worker, WorkerFault
+from trainspeed.jobs.launch.workers import TICK_S, Tick, Worker, WorkerFault
 from trainspeed.machine import Machine, Ranks
-from trainspeed.protocol import Reply, Request, Seat
+from trainspeed.protocol import RankPlace, Reply, Request
 from trainspeed.spec.config import Config
 
 # After the first fault, the other ranks have this long to report theirs: the first may be only a victim.
@@ -70,7 +71,7 @@ class Relay:
 
     def __init__(self, launcher: Launcher, timeout: float) -> None:
         self.worker, self.turn = launcher.start(timeout + JOIN_S), 0
-        self.worker.call(protocol.OpenMailbox(min(timeout, JOIN_S)))
+        self.worker.call(protocol.OpenSharedStore(min(timeout, JOIN_S)))
 
     @classmethod
     def of(cls, launcher: Launcher, timeout: float) -> Relay:
@@ -78,11 +79,11 @@ class Relay:
         return launcher.relay
 
     def post(self, name: object, value: Any) -> None:
-        self.worker.call(protocol.Post(f"{self.turn}/{name}", protocol.encode(value)))
+        self.worker.call(protocol.Post(f"{self.turn}/{name}", encoding.encode(value)))
 
     def read(self, names: list[Any], wait_s: float = 0) -> list[Any]:
         texts = self.worker.call(protocol.Read([f"{self.turn}/{name}" for name in names], wait_s))
-        return [text and protocol.decode(text) for text in texts]
+        return [text and encoding.decode(text) for text in texts]
 
     def leave(self) -> None:
         """torchrun ends all ranks as soon as one fails, so none may exit before rank 0 has saved."""
@@ -100,20 +101,22 @@ class RankGroup:
         self._folder = tempfile.TemporaryDirectory(prefix="trainspeed-", ignore_cleanup_errors=True)
         if self._relay:
             rank, local_rank, node = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "GROUP_RANK"))
-            self._seats = [Seat(rank, local_rank, here, node)]
+            self._rank_places = [RankPlace(rank, local_rank, here, node)]
             file, prefix = None, f"{os.environ['TORCHELASTIC_RESTART_COUNT']}/{self._relay.turn}"
         else:
             port = _free_port()
-            self._seats = [Seat(rank, rank, here, port=port) for rank in range(self.size)]
+            self._rank_places = [RankPlace(rank, rank, here, port=port) for rank in range(self.size)]
             file, prefix = os.path.join(self._folder.name, "meeting"), ""
         self._join = protocol.Join(self.size, self.timeout, here == self.size, file, prefix)
         launcher = launcher.for_ranks()
-        self._workers: dict[int, Worker] = {seat.rank: launcher.start(config.timeout) for seat in self._seats}
+        self._workers: dict[int, Worker] = {
+            rank_place.rank: launcher.start(config.timeout) for rank_place in self._rank_places
+        }
 
     def send(self, request: Request[Any]) -> None:
-        for seat in self._seats:
-            own = replace(request, seat=seat) if isinstance(request, protocol.Open) else request
-            self._workers[seat.rank].send(own)
+        for rank_place in self._rank_places:
+            own = replace(request, rank_place=rank_place) if isinstance(request, protocol.Open) else request
+            self._workers[rank_place.rank].send(own)
 
     def receive(self, request: Request[Reply], tick: Tick = None) -> list[Reply]:
         """Every rank's answer to the request that was sent last."""

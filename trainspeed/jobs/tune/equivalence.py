@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from trainspeed import protocol
-from trainspeed.jobs.launch.workers import Launcher
+from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.protocol import Trajectory
 from trainspeed.spec.plan import Plan

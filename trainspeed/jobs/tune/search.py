@@ -14,9 +14,10 @@ from typing import Any
 from trainspeed.compare.pooling import interval
 from trainspeed.errors import InputError
 from trainspeed.jobs.interrupts import Interrupted
+from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.launch.ranks import under_torchrun
-from trainspeed.jobs.launch.workers import Launcher, WorkerFault
-from trainspeed.jobs.model_case import ModelCase, measure
+from trainspeed.jobs.launch.workers import WorkerFault
+from trainspeed.jobs.measuring.model_case import ModelCase, measure
 from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.jobs.tune.equivalence import Referee
 from trainspeed.protocol import Counts
@@ -69,22 +70,22 @@ class Trial:
 @dataclass
 class Tuning:
     # The stock run first, then each change that was kept.
-    ladder: list[Trial]
+    kept: list[Trial]
     rejected: list[Trial] = field(default_factory=list)
-    # The ladder's last recipe, measured again in a fresh process.
+    # The last kept recipe, measured again in a fresh process.
     confirmed: Run | None = None
     counts: Counts | None = None
-    # Every trial that was faster than the stock run and trains alike, on the ladder or not.
+    # Every trial that was faster than the stock run and trains alike, kept or not.
     sound: list[Trial] = field(default_factory=list)
 
     def fastest(self, wanted: Callable[[Plan], bool]) -> Trial:
-        trials = [self.ladder[0], *(trial for trial in self.sound if trial.plan and wanted(trial.plan))]
+        trials = [self.kept[0], *(trial for trial in self.sound if trial.plan and wanted(trial.plan))]
         return max(trials, key=lambda trial: (trial.run and trial.run.throughput) or 0)
 
     @property
     def holds(self) -> bool:
         """Whether the fresh process bore the gain out."""
-        return bool(self.confirmed and _is_faster(self.confirmed, self.ladder[0].run))
+        return bool(self.confirmed and _is_faster(self.confirmed, self.kept[0].run))
 
 
 def _is_faster(run: Run, other: Run | None) -> bool:
@@ -151,13 +152,13 @@ class Tuner:
         self._judged = {self.best.plan: self.best}
         self._search()
         self.observer.phase("Confirming the winner")
-        if len(self.result.ladder) > 1:
+        if len(self.result.kept) > 1:
             winner = replace(self.best.config, max_time=stock.max_time)
             self.result.confirmed = measure(winner, self.launcher, self.observer)
 
     @property
     def best(self) -> Trial:
-        return self.result.ladder[-1]
+        return self.result.kept[-1]
 
     def _open_switches(self) -> list[str]:
         """Those that the user left to the search, and that suit the model and the device."""
@@ -228,7 +229,7 @@ class Tuner:
         return self._adopt(trial)
 
     def _adopt(self, trial: Trial) -> bool:
-        """Puts it on the ladder if it is faster than the top rung."""
+        """Keeps it if it is faster than the last one kept."""
         best = self.best
         if trial.plan == best.plan:
             return True
@@ -237,7 +238,7 @@ class Tuner:
         trial = replace(trial, change={name: value or False for name, value in change.items()})
         if not trial.rejected and not (trial.run and _is_faster(trial.run, best.run)):
             trial.rejected = _no_gain(trial, best)
-        (self.result.rejected if trial.rejected else self.result.ladder).append(trial)
+        (self.result.rejected if trial.rejected else self.result.kept).append(trial)
         return not trial.rejected
 
     def _tidy(self) -> None:
@@ -275,7 +276,7 @@ class Tuner:
         run = trial.run = measure(brief, self.launcher, self._clock)
         if run.error or "spilled" in run.flags:
             return (run.error or "it spills to the host").rstrip(".")
-        if not _is_faster(run, self.result.ladder[0].run):
+        if not _is_faster(run, self.result.kept[0].run):
             return None
         is_checked = any(other.plan and other.plan.recipe == trial.plan.recipe for other in self.result.sound)
         if not is_checked and (problem := self._disagreement(trial.plan)):

@@ -11,15 +11,15 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from trainspeed import protocol, summary
-from trainspeed.jobs import diagnosis, run_record, telemetry
+from trainspeed import encoding, summary
+from trainspeed.jobs.measuring import diagnosis, run_record, telemetry
+from trainspeed.jobs.measuring.planning import precision_without_autocast
 from trainspeed.jobs.observer import Observer
-from trainspeed.jobs.planning import precision_without_autocast
 from trainspeed.jobs.watch.timeline import KINDS, Block, Timeline
-from trainspeed.protocol import WatchedScript, WatchedStep, WatchedSteps
 from trainspeed.record import WATCHED_METHOD, Run
 from trainspeed.spec.config import Config
 from trainspeed.spec.precisions import BF16, FP16
+from trainspeed.watch_messages import WatchedScript, WatchedStep, WatchedSteps
 
 POLL_S, MOST_READINGS = 0.1, 3000
 # A line after so many seconds, and then at ever longer intervals.
@@ -37,7 +37,7 @@ class Watched:
     script: WatchedScript | None = None
     stop_reason: str | None = None
     fault: str | None = None
-    card: telemetry.Card | None = None
+    card: telemetry.Sensors | None = None
     # The latest ones, with the card's utilisation in percent.
     readings: deque[telemetry.Reading] = field(default_factory=lambda: deque(maxlen=MOST_READINGS))
     loads: deque[int] = field(default_factory=lambda: deque(maxlen=MOST_READINGS))
@@ -51,7 +51,7 @@ class Watched:
         if not self.timeline:
             self.timeline = Timeline(message.first_update_at - started_at)
             device = message.script.machine.device
-            self.card = telemetry.Card.find(device.uuid) if device.type == "cuda" else None
+            self.card = telemetry.Sensors.find(device.uuid) if device.type == "cuda" else None
         self.script, self.stop_reason, self.fault = message.script, message.stop_reason, message.fault
         self.timeline.turn = max(1, self.script.loader.workers) if self.script.loader else 1
         steps = [WatchedStep(*step) for step in message.steps]
@@ -69,7 +69,7 @@ def follow(folder: Path, is_running: Callable[[], bool], observer: Observer) -> 
     while runs:
         runs = is_running()  # first, so that its last words are read
         while (file := folder / f"{count}.json").exists():
-            watched.take(protocol.decode(file.read_bytes()), started_at)
+            watched.take(encoding.decode(file.read_bytes()), started_at)
             file.unlink()
             count += 1
         if runs and watched.card:
@@ -179,7 +179,7 @@ def as_run(watched: Watched, names: dict[str, str], config: Config, batch_size: 
         run = replace(run, throughput=mean_samples * script.world_size / step_s)
     if script.loader:
         run = replace(run, data_wait_s=waiting_share * step_s, speedup_if_fed=1 / _fed_share(watched, waiting_share))
-    return run.noting(
+    return run.with_details(
         wall_s={kind: round(seconds, 4) for kind, seconds in timeline.totals.items()},
         timeline={
             "kinds": list(KINDS),

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from trainspeed import paths, protocol
+from trainspeed import encoding, paths, watch_messages
 from trainspeed.errors import InputError
 from trainspeed.jobs.interrupts import ENDINGS
 from trainspeed.jobs.launch import ranks
@@ -34,9 +34,9 @@ def interpreter(python: str | None) -> str:
     return found
 
 
-def _environment(asked: protocol.Watching) -> dict[str, str]:
+def _environment(asked: watch_messages.Watching) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": path, "TRAINSPEED_WATCH": protocol.encode(asked)}
+    return {**os.environ, "PYTHONPATH": path, "TRAINSPEED_WATCH": encoding.encode(asked)}
 
 
 def _report(reporter: Reporter, folder: Path, is_running: Callable[[], bool]) -> None:
@@ -75,7 +75,7 @@ def _detach(reporter: Reporter, folder: Path) -> int:
         os._exit(0)
 
 
-def run(command: Sequence[str], asked: protocol.Watching, reporter: Reporter) -> int:
+def run(command: Sequence[str], asked: watch_messages.Watching, reporter: Reporter) -> int:
     """Except on Windows this never returns: the process becomes the script, and so keeps its signals and status."""
     if ranks.is_first_rank():
         asked = replace(asked, folder=tempfile.mkdtemp(prefix="trainspeed-"))

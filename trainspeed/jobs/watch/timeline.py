@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from trainspeed.protocol import WatchedStep
 from trainspeed.record import Sample
+from trainspeed.watch_messages import WatchedStep
 
 KINDS = ("start-up", "data", "step", "evaluation", "checkpoints", "restarts", "other pauses")
 # So many steps are held back at first, and remembered later, to know what a usual one is.

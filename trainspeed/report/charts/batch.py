@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure, SubFigure
 
+from trainspeed import units
 from trainspeed.compare.pooling import Pool, grouped
 from trainspeed.errors import InputError
-from trainspeed.report import labels, units
+from trainspeed.report import labels
 from trainspeed.report.charts import canvas
 
 MOST_PANELS = 24

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from trainspeed.compare import oddities
+from trainspeed import units
+from trainspeed.comparability import Key
 from trainspeed.compare.evidence import is_host_bound, is_our_step
+from trainspeed.compare.flags import FLAGS
 from trainspeed.compare.neighbours import nearest
 from trainspeed.compare.pooling import Pool, grouped
 from trainspeed.names import device_key, printable
-from trainspeed.record import OWN_METHOD, Key
-from trainspeed.report import labels, units
+from trainspeed.record import OWN_METHOD
+from trainspeed.report import labels
 from trainspeed.report.charts import bars
 from trainspeed.report.charts.bars import Bar, Panel
 from trainspeed.report.charts.canvas import Chart
@@ -69,7 +71,7 @@ def _panels(cases: list[list[Pool]], most_panels: int, most_bars: int, merge: bo
 
 
 def _doubts(pool: Pool) -> list[str]:
-    return [flag for flag in oddities.MEANINGS if any(flag in row["flags"] for row in pool.rows)]
+    return [flag for flag in FLAGS if FLAGS[flag].is_outlier and any(flag in row["flags"] for row in pool.rows)]
 
 
 def _bar(pool: Pool, label: str, base: Pool | None) -> Bar:
@@ -145,7 +147,7 @@ def chart(pools: Sequence[Pool], filtered: bool, baseline: str | None = None, ev
         panels.append(Panel(title, drawn, printable(axis)))
         cells.append([title if rate == rates[0] else f"{title} ({rate})"])
         for pool, bar in zip(members, drawn, strict=True):
-            notes += [f"{title}, {bar.label}, is {flag}: {oddities.MEANINGS[flag]}." for flag in _doubts(pool)]
+            notes += [f"{title}, {bar.label}, is {flag}: {FLAGS[flag].meaning}." for flag in _doubts(pool)]
             spread = " to ".join(map(units.number, pool.range)) if len(pool.rows) > 1 else ""
             ratio = [units.ratio(bar.value)] if base_key else []
             mark = "host-bound" if bar.is_faint else ""

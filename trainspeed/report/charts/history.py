@@ -8,11 +8,12 @@ from statistics import median, median_low
 
 from matplotlib.figure import Figure
 
+from trainspeed import units
 from trainspeed.compare.pooling import Pool, interval
 from trainspeed.errors import InputError
 from trainspeed.names import printable
 from trainspeed.record import WATCHED_METHOD, Row
-from trainspeed.report import labels, units
+from trainspeed.report import labels
 from trainspeed.report.charts import canvas
 
 MOST_TICKS, MOST_LISTED = 16, 15

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from trainspeed import units
 from trainspeed.compare.ranking import Place, Ranking
-from trainspeed.report import labels, ranking_text, units
+from trainspeed.report import labels
 from trainspeed.report.charts import bars
 from trainspeed.report.charts.bars import Bar, Panel
 from trainspeed.report.charts.canvas import COLOURS, Chart
+from trainspeed.report.text import ranking_text
 
 MOST_BARS = 60
 LOOKS = {"measured": (COLOURS[0], ""), "outside": (COLOURS[4], ""), "thin": ("#bbbbbb", "//")}

@@ -6,11 +6,13 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
+from trainspeed import units
+from trainspeed.comparability import comparison_key
 from trainspeed.compare.pairs import relative_speed, with_own_interval
 from trainspeed.errors import InputError
 from trainspeed.names import printable
-from trainspeed.record import Row, comparison_key
-from trainspeed.report import labels, units
+from trainspeed.record import Row
+from trainspeed.report import labels
 from trainspeed.report.charts import bars
 from trainspeed.report.charts.canvas import Chart
 

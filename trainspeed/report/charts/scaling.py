@@ -8,11 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from trainspeed import units
 from trainspeed.compare.pooling import Pool
 from trainspeed.compare.scaling import Ladder, ladders
 from trainspeed.errors import InputError
-from trainspeed.report import labels, tables, units
+from trainspeed.report import labels
 from trainspeed.report.charts import canvas
+from trainspeed.report.tables import tables
 
 MOST_PANELS, MOST_LINES = 4, 6
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from matplotlib.figure import Figure
 
-from trainspeed import summary
+from trainspeed import summary, units
 from trainspeed.errors import InputError
 from trainspeed.record import Run
-from trainspeed.report import labels, units
+from trainspeed.report import labels
 from trainspeed.report.charts import canvas
 
 

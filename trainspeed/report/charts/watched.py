@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from matplotlib.figure import Figure
 
-from trainspeed import summary
+from trainspeed import summary, units
 from trainspeed.record import Run
-from trainspeed.report import labels, units
+from trainspeed.report import labels
 from trainspeed.report.charts import canvas
 
 # From the bottom up.

@@ -29,7 +29,7 @@ def read_runs(path: Path, device: str | None = None) -> list[Run]:
     try:
         runs = tables.read(source) + speed_stats.read(source)
         # Only now: beside results of a known kind, a README's other tables are about something else.
-        runs = runs or tables.read(source, [any_table.LAYOUT])
+        runs = runs or tables.read(source, [any_table.FORMAT])
     except OverflowError as error:
         raise InputError(f"{path}: a number is far too large") from error
     if not runs:

@@ -10,7 +10,7 @@ from itertools import product
 from trainspeed import summary
 from trainspeed.names import several_devices
 from trainspeed.record import Run
-from trainspeed.results.importers.grid import MODEL_HEADERS, Layout, Record, fold
+from trainspeed.results.importers.grid import MODEL_HEADERS, Record, TableFormat, fold
 from trainspeed.spec.config import MODES
 from trainspeed.spec.precisions import BF16, FP16, FP32, PRECISIONS, STOCK
 from trainspeed.spec.registry import canonical_model
@@ -122,7 +122,7 @@ def _row(record: Record) -> Iterator[Run]:
         yield summary.with_rates(replace(run, step_time_s=_step_time(record)))
 
 
-LAYOUT = Layout(
+FORMAT = TableFormat(
     "a table of results",
     {spelling: column for column, spellings in _HEADERS.items() for spelling in spellings},
     [

@@ -13,7 +13,7 @@ from typing import Any
 from trainspeed.errors import InputError, StoreError
 from trainspeed.record import COLUMNS, Run, timestamp
 from trainspeed.results import database, runfile
-from trainspeed.results.importers.grid import Layout, Record, fold
+from trainspeed.results.importers.grid import Record, TableFormat, fold
 from trainspeed.results.importers.source import MAX_ROWS, NotResults, Source
 from trainspeed.results.spreadsheet import unguard
 
@@ -80,7 +80,7 @@ def _csv_row(record: Record) -> Iterator[Run]:
         raise record.error(str(error)) from error
 
 
-LAYOUT = Layout(
+FORMAT = TableFormat(
     "a trainspeed export",
     {fold(name): name for name in (*COLUMNS, "run_ids")},
     [frozenset({"id", "model", "device", "method", "status", "step_time_s"})],

@@ -28,7 +28,7 @@ def fold(header: str) -> str:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableFormat:
     """A kind of table."""
 
     name: str
@@ -121,10 +121,10 @@ def _decimal_mark(digits: str) -> str | None:
     return marks[0] if len(marks) == 1 else None
 
 
-def _settle_decimal_mark(records: list[Record], layout: Layout) -> None:
+def _settle_decimal_mark(records: list[Record], table_format: TableFormat) -> None:
     marks = set()
     for record in records:
-        for column in layout.decimal_columns:
+        for column in table_format.decimal_columns:
             if "," in (text := record.cells.get(column, "")) or "." not in marks:
                 marks.add(_decimal_mark(_without_spaces(text.strip())) if text else None)
     marks.discard(None)
@@ -140,11 +140,13 @@ def _markdown_cells(line: str) -> list[str]:
     return [html.unescape(re.sub(r"\\([^\w\s]|_)", r"\1", cell)) for cell in plain]
 
 
-def _spaced_header(line: str, layout: Layout) -> list[str]:
+def _spaced_header(line: str, table_format: TableFormat) -> list[str]:
     """Headers such as INPUT SIZE hold spaces themselves: take the longest known one each time."""
     words, cells = line.split(), []
     while words:
-        length = next((n for n in range(min(6, len(words)), 0, -1) if fold("".join(words[:n])) in layout.headers), 1)
+        length = next(
+            (n for n in range(min(6, len(words)), 0, -1) if fold("".join(words[:n])) in table_format.headers), 1
+        )
         cells.append(" ".join(words[:length]))
         del words[:length]
     return cells
@@ -156,29 +158,31 @@ def _may_be_header(line: str) -> bool:
     return any(word in line.casefold() for word in MODEL_HEADERS)
 
 
-def _header(source: Source, index: int, layouts: Sequence[Layout]) -> tuple[Layout, str, list[str | None]] | None:
+def _header(
+    source: Source, index: int, table_formats: Sequence[TableFormat]
+) -> tuple[TableFormat, str, list[str | None]] | None:
     if not _may_be_header(line := source.lines[index]):
         return None
     nearest: tuple[int, str] | None = None
     for separator in "|\t;," + SPACES:
-        for layout in layouts:
+        for table_format in table_formats:
             if separator == SPACES:
-                cells = _spaced_header(line, layout)
+                cells = _spaced_header(line, table_format)
             else:
                 cells = _markdown_cells(line) if separator == "|" else next(csv.reader([line], delimiter=separator))
-            if any(fold(cell) in layout.ruled_out_by for cell in cells):
+            if any(fold(cell) in table_format.ruled_out_by for cell in cells):
                 continue
-            columns = [layout.headers.get(fold(cell)) for cell in cells]
+            columns = [table_format.headers.get(fold(cell)) for cell in cells]
             known = [column for column in columns if column]
-            missing = min((needed - set(known) for needed in layout.required), key=len)
+            missing = min((needed - set(known) for needed in table_format.required), key=len)
             # A sentence may happen to hold a few common words, but not nothing else.
-            is_prose = separator == SPACES and layout.has_common_words and len(known) < len(cells)
+            is_prose = separator == SPACES and table_format.has_common_words and len(known) < len(cells)
             if not missing and not is_prose:
                 if twice := [column for column in known if known.count(column) > 1]:
                     raise source.error(index + 1, f"the column {twice[0]} appears twice")
-                return layout, separator, columns
+                return table_format, separator, columns
             if len(missing) == 1 and len(known) > max(5, nearest[0] if nearest else 0, 0.8 * len(cells)):
-                nearest = (len(known), f"this looks like {layout.name}, but it has no column for {min(missing)}")
+                nearest = (len(known), f"this looks like {table_format.name}, but it has no column for {min(missing)}")
     if nearest:
         raise source.error(index + 1, nearest[1])
     return None
@@ -218,18 +222,18 @@ def _is_row(cells: list[str]) -> bool:
     return len(filled) > 1 and not cells[0].lstrip().startswith("#") and not _TOTAL.fullmatch(filled[0])
 
 
-def find_tables(source: Source, layouts: Sequence[Layout]) -> Iterator[tuple[Layout, list[Record]]]:
+def find_tables(source: Source, table_formats: Sequence[TableFormat]) -> Iterator[tuple[TableFormat, list[Record]]]:
     index, total = 0, 0
     while index < len(source.lines):
-        found = _header(source, index, layouts)
+        found = _header(source, index, table_formats)
         index += 1
         if not found:
             continue
-        layout, separator, columns = found
+        table_format, separator, columns = found
         width = max(position for position, column in enumerate(columns) if column) + 1
         records: list[Record] = []
         for number, cells in _body(source, index, separator, columns):
-            if _header(source, number - 1, layouts):
+            if _header(source, number - 1, table_formats):
                 break
             index = number
             above_rule = separator == "|" and number < len(source.lines) and _is_rule(source.lines[number])
@@ -245,8 +249,8 @@ def find_tables(source: Source, layouts: Sequence[Layout]) -> Iterator[tuple[Lay
             if total + len(records) > MAX_ROWS:
                 raise source.error(number, f"the file is over the limit of {MAX_ROWS:,} rows; split it")
         total += len(records)
-        _settle_decimal_mark(records, layout)
-        yield layout, records
+        _settle_decimal_mark(records, table_format)
+        yield table_format, records
 
 
 def _is_rule(line: str) -> bool:

@@ -20,6 +20,7 @@ MAX_LINES = 1_000_000
 MAX_NAME = 200
 # GB2312 is the common part of GBK. The rest would also match a Western accent with the letter after it.
 ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb2312", "cp1252"]
+COLOUR = r"\x1b\[[\d;]*m"  # of a terminal
 _FULL_WIDTH = {ord(char) + 0xFEE0: char for char in string.ascii_letters + string.digits}
 
 
@@ -52,6 +53,7 @@ def decode(path: Path, data: bytes) -> str:
 
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise NotResults(f"{path} is a workbook or an archive; save the sheet as CSV, or unpack it")
+    data = re.sub(COLOUR.encode(), b"", data)  # They would count against the right encoding.
     # Tables and logs are not prose, so they are neither refused for their symbols nor matched to a language.
     match = charset_normalizer.from_bytes(
         data, cp_isolation=ENCODINGS, chunk_size=32, threshold=math.inf, language_threshold=math.inf
@@ -59,7 +61,7 @@ def decode(path: Path, data: bytes) -> str:
     if match is None or "\0" in (text := str(match)):
         raise NotResults(f"{path} is not text in UTF-8, UTF-16, GB2312 or Windows-1252; save it as UTF-8")
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
-    text = re.sub(r"\x1b\[[\d;]*m", "", text).translate(_FULL_WIDTH)  # colours of a terminal; CJK keyboards
+    text = re.sub(COLOUR, "", text).translate(_FULL_WIDTH)  # colours in UTF-16; CJK keyboards
     if text.count("\n") > MAX_LINES:
         raise InputError(f"{path} is over the limit of {MAX_LINES:,} lines; split it")
     return text

@@ -11,7 +11,7 @@ from trainspeed.compare import cards
 from trainspeed.record import Run
 from trainspeed.results.importers import exports, older_script
 from trainspeed.results.importers.any_table import framework_name, from_throughput, precision_name, precision_of
-from trainspeed.results.importers.grid import Layout, Record, find_tables, fold
+from trainspeed.results.importers.grid import Record, TableFormat, find_tables, fold
 from trainspeed.results.importers.source import NotResults, Source
 from trainspeed.spec.precisions import PRECISIONS
 from trainspeed.spec.registry import canonical_model, registered
@@ -114,9 +114,9 @@ _TIMM_COLUMNS = [
     frozenset({"model", *(f"{mode}_{name}" for name in ("samples_per_sec", "step_time", "batch_size", "img_size"))})
     for mode in ("train", "infer")
 ]
-LAYOUTS = [
-    exports.LAYOUT,
-    Layout(
+FORMATS = [
+    exports.FORMAT,
+    TableFormat(
         "the eight-column result table",
         _headers(
             "model",
@@ -133,7 +133,7 @@ LAYOUTS = [
         _eight_columns,
         ruled_out_by=["precision", "dtype", "amp", "mode", "epochs"],  # It is always stock training.
     ),
-    Layout(
+    TableFormat(
         "the scaling table",
         _headers(
             *("model", "framework", "framework_version", "device", "precision", "clip", "throughput", "speedup"),
@@ -145,7 +145,7 @@ LAYOUTS = [
         ["throughput", "speedup"],
         _scaling,
     ),
-    Layout(
+    TableFormat(
         "timm's benchmark table",
         _headers(*frozenset().union(*_TIMM_COLUMNS), "param_count", "infer_gmacs"),
         _TIMM_COLUMNS,
@@ -155,8 +155,8 @@ LAYOUTS = [
 ]
 
 
-def read(source: Source, layouts: Sequence[Layout] = LAYOUTS) -> list[Run]:
-    tables = list(find_tables(source, layouts))
+def read(source: Source, table_formats: Sequence[TableFormat] = FORMATS) -> list[Run]:
+    tables = list(find_tables(source, table_formats))
     if tables and not any(records for _, records in tables):
         raise NotResults(f"{source.path} has the header of {tables[0][0].name}, but no rows")
-    return [run for layout, records in tables for record in records for run in layout.convert(record)]
+    return [run for table_format, records in tables for record in records for run in table_format.convert(record)]

@@ -1,6 +1,6 @@
 """The requests that a OneFlow worker answers.
 
-OneFlow starts threads and meets the other ranks while it is imported, so that waits until the worker has its seat.
+OneFlow starts threads and meets the other ranks while it is imported, so that waits until the worker knows its rank.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 from trainspeed import protocol
 from trainspeed.errors import InputError
 from trainspeed.machine import Machine, Software
-from trainspeed.protocol import Seat
+from trainspeed.protocol import RankPlace
 from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.spec.plan import Plan
 from trainspeed.worker import cards, cuda_driver, faults, host, numpy_backend
@@ -34,17 +34,17 @@ def preload() -> None:
             ctypes.CDLL(str(path))
 
 
-def _load_oneflow(seat: Seat | None = None) -> Any:
+def _load_oneflow(rank_place: RankPlace | None = None) -> Any:
     # A cluster may have set these for another job, which a lone worker must not try to join.
     for name in MEETING:
         os.environ.pop(name, None)
-    if seat:
+    if rank_place:
         if cause := loopback.why_exposed():
             raise InputError(
                 "OneFlow's ranks would listen on every network interface, so they run only in a network namespace, "
                 f"and {cause}. Allow user namespaces, use a container without a network, or drop --procs."
             )
-        values = ("127.0.0.1", seat.port, seat.local_size, seat.rank, seat.local_rank)
+        values = ("127.0.0.1", rank_place.port, rank_place.local_size, rank_place.rank, rank_place.local_rank)
         os.environ.update(zip(MEETING, map(str, values), strict=True))
     preload()
     try:
@@ -56,9 +56,9 @@ def _load_oneflow(seat: Seat | None = None) -> Any:
         raise InputError(f"{cause}: {FRAMEWORKS['oneflow'].install}") from error
 
 
-def _choose(device: str, seat: Seat | None) -> tuple[int | None, str | None]:
-    card, reason = cuda_driver.choose(device, seat)
-    if seat and card not in (None, seat.local_rank):
+def _choose(device: str, rank_place: RankPlace | None) -> tuple[int | None, str | None]:
+    card, reason = cuda_driver.choose(device, rank_place)
+    if rank_place and card not in (None, rank_place.local_rank):
         raise InputError("OneFlow's ranks take the GPUs in order; choose them with CUDA_VISIBLE_DEVICES.")
     if card is not None and (host.version_of("oneflow") or "").startswith("0.9.0"):
         facts = cuda_driver.describe(card)
@@ -71,11 +71,11 @@ class Backend(numpy_backend.NumpyBackend, LoaderRequests):
     framework = "oneflow"
 
     def open(self, request: protocol.Open) -> Machine:
-        self.seat = request.seat
-        self.card, reason = _choose(request.device, self.seat)
-        threads = request.threads or numpy_backend.default_threads(self.seat.local_size if self.seat else 1)
+        self.rank_place = request.rank_place
+        self.card, reason = _choose(request.device, self.rank_place)
+        threads = request.threads or numpy_backend.default_threads(self.rank_place.local_size if self.rank_place else 1)
         threads = min(threads, os.cpu_count() or 1)  # OneFlow would take no more.
-        self.flow = flow = _load_oneflow(self.seat)
+        self.flow = flow = _load_oneflow(self.rank_place)
         flow.set_num_threads(threads)
         if self.card is not None and not flow.cuda.is_available():
             self.card, reason = cards.fall_back(request.device, "this build of OneFlow has no CUDA support")
@@ -86,7 +86,7 @@ class Backend(numpy_backend.NumpyBackend, LoaderRequests):
         return "oneflow"  # The ranks met while OneFlow was imported.
 
     def time_block(self, request: protocol.TimeBlock) -> protocol.BlockTime:
-        if self.seat:
+        if self.rank_place:
             self.flow.comm.barrier()
         return super().time_block(request)
 

@@ -56,19 +56,19 @@ class Backend(backend.Backend, LoaderRequests):
     has_begun_joining = False
 
     def open(self, request: protocol.Open) -> Machine:
-        self.seat = seat = request.seat
-        self.device, reason = devices.choose(request.device, seat)
+        self.rank_place = rank_place = request.rank_place
+        self.device, reason = devices.choose(request.device, rank_place)
         if request.threads:
             torch.set_num_threads(request.threads)
-        elif seat and seat.local_size > 1:
-            torch.set_num_threads(max(1, host.usable_cores() // seat.local_size))
+        elif rank_place and rank_place.local_size > 1:
+            torch.set_num_threads(max(1, host.usable_cores() // rank_place.local_size))
         devices.activate(self.device)
         device, software, threads = (
             devices.describe(self.device),
             devices.software(self.device),
             torch.get_num_threads(),
         )
-        return Machine(device, host.describe(), software, threads, reason, node=seat.node if seat else None)
+        return Machine(device, host.describe(), software, threads, reason, node=rank_place.node if rank_place else None)
 
     def survey(self, request: protocol.Survey) -> protocol.Inventory:
         cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -100,9 +100,9 @@ class Backend(backend.Backend, LoaderRequests):
             imports = sources.with_structure(imports, counting.structure(request, counts, real_device))
         return replace(counts, setup=setup, imports=imports)
 
-    def weigh(self, request: protocol.Weigh) -> protocol.Weighed:
+    def find_footprint(self, request: protocol.FindFootprint) -> protocol.CountsAndFootprint:
         counts = self.inspect(request.inspect)
-        return protocol.Weighed(counts, footprint.weigh(request, counts))
+        return protocol.CountsAndFootprint(counts, footprint.find_footprint(request, counts))
 
     def probe(self, request: protocol.Probe) -> protocol.Probed:
         return probe.probe(self.device, request.seconds)
@@ -148,9 +148,9 @@ class Backend(backend.Backend, LoaderRequests):
             return trajectory.trace(self.file, request, self.device)
 
     def join(self, request: protocol.Join) -> str:
-        assert self.seat
+        assert self.rank_place
         self.has_begun_joining = True
-        return parallel.join(self.device, self.seat.rank, request)
+        return parallel.join(self.device, self.rank_place.rank, request)
 
     def progress(self) -> int:
         return self.has_begun_joining + parallel.collectives_issued()
@@ -159,14 +159,14 @@ class Backend(backend.Backend, LoaderRequests):
         bandwidth = parallel.all_reduce_bandwidth(self.trainer.step.model, self.device)
         return protocol.Links(bandwidth, self.trainer.alone_step_time(request.steps))
 
-    def open_mailbox(self, request: protocol.OpenMailbox) -> None:
-        self.mailbox = parallel.open_mailbox(request.timeout)
+    def open_shared_store(self, request: protocol.OpenSharedStore) -> None:
+        self.shared_store = parallel.open_shared_store(request.timeout)
 
     def post(self, request: protocol.Post) -> None:
-        self.mailbox.set(request.key, request.text)
+        self.shared_store.set(request.key, request.text)
 
     def read(self, request: protocol.Read) -> list[str | None]:
-        return parallel.read_mail(self.mailbox, request.keys, request.wait_s)
+        return parallel.read_shared(self.shared_store, request.keys, request.wait_s)
 
     @contextlib.contextmanager
     def _blaming_parts(self, plan: Plan) -> Iterator[None]:

@@ -23,9 +23,9 @@ from trainspeed.protocol import Counts, Inspect, Setup
 from trainspeed.spec.registry import IMAGE_SIDE, SEQUENCE
 from trainspeed.worker import faults
 from trainspeed.worker.torch import batches, optimizers, precision, switches
+from trainspeed.worker.torch.flop_counter import FlopCounter
 from trainspeed.worker.torch.model_file import ModelFile
 from trainspeed.worker.torch.shapes_only import META, shapes_only, tensors_in
-from trainspeed.worker.torch.tally import Tally
 
 
 @contextlib.contextmanager
@@ -154,27 +154,27 @@ class Trial:
 
 
 def _count(file: ModelFile, request: Inspect, size: int, device: torch.device, samples: int) -> Counts:
-    # A mask that is built on the meta device has no values, so a tally must see it being made.
-    with Tally() if device == META else contextlib.nullcontext():
+    # A mask that is built on the meta device has no values, so a counter must see it being made.
+    with FlopCounter() if device == META else contextlib.nullcontext():
         trial = Trial(file, request, size, device, samples)
     trial.watch_layers()
-    tally, of_model = Tally(), list[int]()
+    flop_counter, of_model = FlopCounter(), list[int]()
     with _visible_arithmetic(trial.model):
-        with tally, tally.naming_triton_kernels():
-            loss = trial.forward(after_model=lambda: of_model.append(tally.macs()))
+        with flop_counter, flop_counter.naming_triton_kernels():
+            loss = trial.forward(after_model=lambda: of_model.append(flop_counter.macs()))
             if file.ref.size:  # The registry's models are spared the time of a backward pass.
-                tally.add_plain_backward()
+                flop_counter.add_plain_backward()
             elif isinstance(loss, Tensor) and loss.requires_grad:
                 loss.backward()
         counts = trial.described()
         macs_thop = _thop_macs(trial.model, trial.fresh_batch()[0])
     return replace(
         counts,
-        macs=(of_model[0] if of_model else tally.macs(with_backward=False)) // samples,
+        macs=(of_model[0] if of_model else flop_counter.macs(with_backward=False)) // samples,
         macs_thop=macs_thop and macs_thop // samples,
-        flops_per_sample=tally.flops() // samples,
-        shares=tally.shares(),
-        unknown_operations=sorted(tally.unknown),
+        flops_per_sample=flop_counter.flops() // samples,
+        shares=flop_counter.shares(),
+        unknown_operations=sorted(flop_counter.unknown),
     )
 
 

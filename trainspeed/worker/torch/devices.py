@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trainspeed.machine import Device, Software
-from trainspeed.protocol import Seat
+from trainspeed.protocol import RankPlace
 from trainspeed.spec.precisions import BF16, FP16
 from trainspeed.worker import cards, faults, host
 
@@ -22,7 +22,7 @@ GPU_BUILD = (
 )
 
 
-def _choose_cuda(wanted: str, seat: Seat | None) -> torch.device | str:
+def _choose_cuda(wanted: str, rank_place: RankPlace | None) -> torch.device | str:
     """The card, or why none can be used."""
     if not torch.backends.cuda.is_built():
         if shutil.which("nvidia-smi"):
@@ -35,7 +35,7 @@ def _choose_cuda(wanted: str, seat: Seat | None) -> torch.device | str:
         if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
             return f"no GPU is visible with CUDA_VISIBLE_DEVICES={visible!r}"
         return str(caught[0].message).splitlines()[0] if caught else cards.NO_GPU
-    device = torch.device("cuda", cards.index(wanted, count, seat))
+    device = torch.device("cuda", cards.index(wanted, count, rank_place))
     try:
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
@@ -56,9 +56,9 @@ def _choose_other(wanted: str) -> torch.device | str:
     return device
 
 
-def choose(wanted: str, seat: Seat | None = None) -> tuple[torch.device, str | None]:
+def choose(wanted: str, rank_place: RankPlace | None = None) -> tuple[torch.device, str | None]:
     """The device, and the reason if `auto` ended on the CPU."""
-    first = _choose_cuda(wanted, seat) if wanted.startswith(("auto", "cuda")) else _choose_other(wanted)
+    first = _choose_cuda(wanted, rank_place) if wanted.startswith(("auto", "cuda")) else _choose_other(wanted)
     if isinstance(first, torch.device):
         return first, None
     _, reason = cards.fall_back(wanted, first)

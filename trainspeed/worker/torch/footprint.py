@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainspeed.accelerate.checkpointing import checkpoint_blocks
 from trainspeed.errors import InputError
-from trainspeed.protocol import Counts, Footprint, Weigh
+from trainspeed.protocol import Counts, FindFootprint, Footprint
 from trainspeed.worker.torch import batches
 from trainspeed.worker.torch.counting import Trial
 from trainspeed.worker.torch.model_file import ModelFile
@@ -126,7 +126,7 @@ class _Memory(TorchDispatchMode):
         return result
 
 
-def _followed(request: Weigh, counts: Counts, device: torch.device, samples: int) -> Footprint:
+def _followed(request: FindFootprint, counts: Counts, device: torch.device, samples: int) -> Footprint:
     trial = Trial(ModelFile(request.inspect.model), request.inspect, counts.input_size, device, samples)
     if any(map(nn.parameter.is_lazy, trial.model.parameters())):  # They take their shapes from a first pass.
         trial.forward()
@@ -157,7 +157,7 @@ def _followed(request: Weigh, counts: Counts, device: torch.device, samples: int
     )
 
 
-def weigh(request: Weigh, counts: Counts) -> Footprint:
+def find_footprint(request: FindFootprint, counts: Counts) -> Footprint:
     name = request.inspect.model.name
     if counts.macs is None:
         raise InputError(f"There is no estimate for {name}, as counting failed: {counts.why_uncounted}.")

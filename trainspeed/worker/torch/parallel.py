@@ -152,12 +152,12 @@ def all_reduce_bandwidth(model: nn.Module, device: torch.device) -> float:
     return timing.bus_bandwidth(all_reduce, lambda: barrier(device), size, distributed.get_world_size())
 
 
-def open_mailbox(timeout: float) -> distributed.Store:
+def open_shared_store(timeout: float) -> distributed.Store:
     store, _, _ = next(distributed.rendezvous("env://", timeout=timedelta(seconds=timeout)))
     return distributed.PrefixStore(f"mail/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
 
 
-def read_mail(store: distributed.Store, keys: list[str], wait_s: float) -> list[str | None]:
+def read_shared(store: distributed.Store, keys: list[str], wait_s: float) -> list[str | None]:
     deadline = time.monotonic() + wait_s
     while not (complete := store.check(keys)) and time.monotonic() < deadline:
         time.sleep(0.001)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-from trainspeed import protocol
+from trainspeed import encoding, watch_messages
 from trainspeed.worker import faults
 from trainspeed.worker.torch import precision
 from trainspeed.worker.watch import places
@@ -31,7 +31,7 @@ class _Loading:
     def __init__(self) -> None:
         # Workers are given their indices ahead of time, and deliver in the same order.
         self.sizes: deque[int | None] = deque(maxlen=4096)
-        self.loader: tuple[int, protocol.WatchedLoader] | None = None
+        self.loader: tuple[int, watch_messages.WatchedLoader] | None = None
         self.is_fresh = True
         # Whether the number of indices is the number of samples, whether it is at most that, and whether a batch's
         # first dimension has been seen to count its samples.
@@ -58,7 +58,7 @@ def _loading(iterator: Any) -> _Loading:
 
 
 class Hooks:
-    def __init__(self, asked: protocol.Watching) -> None:
+    def __init__(self, asked: watch_messages.Watching) -> None:
         self.watcher, self.is_on = Watcher(asked), True
 
     def safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
@@ -133,13 +133,13 @@ class Hooks:
         scaled_step = torch.amp.GradScaler.step
 
         @functools.wraps(scaled_step)
-        def noting_skips(scaler: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+        def recording_skips(scaler: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
             self.safely(self.watcher.scaling)
             result = scaled_step(scaler, optimizer, *arguments, **keywords)
             self.safely(self.watcher.scaled, optimizer)
             return result
 
-        torch.amp.GradScaler.step = noting_skips  # type: ignore
+        torch.amp.GradScaler.step = recording_skips  # type: ignore
 
     def note_place(self, made: Any) -> None:
         self.watcher.places[made] = places.current()
@@ -161,7 +161,7 @@ class Hooks:
             self.watcher.places.get(loader),
         )
         loading = _loading(iterator)
-        loading.loader, loading.is_fresh = (id(loader), protocol.WatchedLoader(*facts)), True
+        loading.loader, loading.is_fresh = (id(loader), watch_messages.WatchedLoader(*facts)), True
         loading.is_bounded = loader.batch_sampler is not None
         loading.is_exact = loading.is_bounded and not isinstance(loader.dataset, IterableDataset)
         self.watcher.restarted(id(loader), time.perf_counter() - started)
@@ -171,7 +171,7 @@ class Hooks:
         next_index, next_batch = _BaseDataLoaderIter._next_index, _BaseDataLoaderIter.__next__
 
         @functools.wraps(next_index)
-        def noting_size(iterator: Any) -> Any:
+        def recording_size(iterator: Any) -> Any:
             index = next_index(iterator)
             if loading := getattr(iterator, "_trainspeed", None):
                 loading.sizes.append(len(index) if isinstance(index, (list, tuple)) else None)
@@ -184,7 +184,7 @@ class Hooks:
             self.safely(self.after_batch, iterator, started, batch)
             return batch
 
-        _BaseDataLoaderIter._next_index, _BaseDataLoaderIter.__next__ = noting_size, timing  # type: ignore
+        _BaseDataLoaderIter._next_index, _BaseDataLoaderIter.__next__ = recording_size, timing  # type: ignore
 
     def after_batch(self, iterator: Any, started: tuple[Any, float], batch: Any) -> None:
         loading, seconds = getattr(iterator, "_trainspeed", None), time.perf_counter() - started[1]
@@ -197,7 +197,7 @@ class Hooks:
 
 
 def install(asked: str) -> None:
-    hooks = Hooks(protocol.decode(asked))
+    hooks = Hooks(encoding.decode(asked))
 
     def now(_: Any) -> float:
         return time.perf_counter()

@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from trainspeed import protocol
+from trainspeed import encoding, protocol
 from trainspeed.machine import Machine
-from trainspeed.protocol import WatchedLoader, WatchedScript, WatchedSteps, Watching
+from trainspeed.watch_messages import WatchedLoader, WatchedScript, WatchedSteps, Watching
 from trainspeed.worker import host
 from trainspeed.worker.torch import devices, parallel, precision
 from trainspeed.worker.torch.optimizers import name_of
@@ -81,9 +81,9 @@ class Watcher:
         return mark, time.perf_counter()
 
     def fetched(self, loader: tuple[int, WatchedLoader], samples: int | None, started: Any, seconds: float) -> None:
-        tally = self._interval.fetched.setdefault(loader[0], [0, 0])
-        tally[0] += 1
-        tally[1] = None if samples is None or tally[1] is None else tally[1] + samples
+        flop_counter = self._interval.fetched.setdefault(loader[0], [0, 0])
+        flop_counter[0] += 1
+        flop_counter[1] = None if samples is None or flop_counter[1] is None else flop_counter[1] + samples
         self._loader, self.depth = loader, 0
         if started is not None and self.clock:
             self._interval.loading_s += seconds
@@ -255,7 +255,7 @@ class Watcher:
         if not self._reports:
             return
         ended = self.stop_reason if self.is_over() else None
-        text = protocol.encode(WatchedSteps(steps, self._first_update_at, self._described(), ended, fault))
+        text = encoding.encode(WatchedSteps(steps, self._first_update_at, self._described(), ended, fault))
         folder = str(self.asked.folder)
         with open(partial := os.path.join(folder, "partial"), "w", encoding="utf-8") as file:
             file.write(text)

@@ -1,0 +1,1 @@
+"""What the commands print, save and draw."""

@@ -1,0 +1,150 @@
+"""Load the rows that a view of `plot` needs, and write the view out."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainspeed import paths, units
+from trainspeed.cli.commands.plot import VIEWS
+from trainspeed.cli.output import terminal
+from trainspeed.compare import ranking
+from trainspeed.compare.pooling import POOL_COLUMNS, RATIO_ONLY, Pool, pool, why_unranked
+from trainspeed.compare.scaling import ladders
+from trainspeed.errors import InputError
+from trainspeed.record import COLUMNS, Row, Run
+from trainspeed.report.leaderboard import site
+from trainspeed.report.tables import formats, tables
+from trainspeed.report.text import ranking_text
+from trainspeed.results import selection
+from trainspeed.results.store import Store
+
+if TYPE_CHECKING:
+    from trainspeed.report.charts.canvas import Chart
+
+RATIOS_ONLY = "They are another tool's scores, which count in --ranking alone."
+
+
+def show(args: argparse.Namespace, filters: selection.Filters) -> None:
+    store = Store(args.db, warn=terminal.warn)
+    if args.out and args.out.resolve() == store.path.resolve():
+        raise InputError(f"--out {args.out} is the database itself; name another file.")
+    with store.open() as db:
+        if args.view == "run":
+            (run,) = db.runs({"id": [selection.find_id(db, args.run)]})
+            rows = [run.row()]
+        else:
+            is_whole = args.html or (args.table in ("csv", "json") and args.view != "ranking") or args.legacy
+            run, rows = None, db.rows(selection.where(db, filters), COLUMNS if is_whole else POOL_COLUMNS)
+    if not rows:
+        raise InputError(f"{store.path} holds no runs yet; make one, or `import` some.")
+    if args.html:
+        terminal.say(f"Wrote {site.write(rows, args.html)}")
+    elif args.table and args.view == "ranking":
+        found = _ranking(args, rows)
+        flat = [
+            place.row() | ({"methods": list(place.methods)} if args.table == "csv" else {}) for place in found.places
+        ]
+        _write_table(args, flat, ranking_text.table(found))
+    elif args.table:
+        _write_table(args, _table_rows(args, rows))
+    else:
+        _draw(args, rows, run, bool(filters))
+
+
+def _unranked_note(rows: Sequence[Row]) -> str | None:
+    reasons = Counter(filter(None, map(why_unranked, rows)))
+    del reasons[RATIO_ONLY]  # They have their use in --ranking.
+    listed = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
+    return f"Not ranked: {listed}. --table md --raw lists them." if reasons else None
+
+
+def _pools(rows: Sequence[Row]) -> list[Pool]:
+    if not (pools := pool(rows)):
+        raise InputError(f"None of the selected runs can be ranked. {_unranked_note(rows) or RATIOS_ONLY}")
+    return pools
+
+
+def _ranking(args: argparse.Namespace, rows: Sequence[Row]) -> ranking.Ranking:
+    baseline = args.baseline and selection.baseline(args.baseline, {row["device"] for row in rows})
+    if not (found := ranking.rank(rows, baseline)).places:
+        who = f"{baseline} shares no case with another card" if baseline else "No two cards share a case"
+        raise InputError(f"{who} that is like for like and not host-bound. `--suite quick` makes some.")
+    return found
+
+
+def _table_rows(args: argparse.Namespace, rows: Sequence[Row]) -> Sequence[Row]:
+    if not args.raw and (note := _unranked_note(rows)) and not all(map(why_unranked, rows)):  # else the error says it
+        terminal.warn(note)
+    if args.legacy:
+        wanted = [row for row in rows if args.raw or not why_unranked(row)]
+        fitting = [tables.legacy_row(row) for row in wanted if tables.fits_legacy(row)]
+        cause = "the eight columns hold only stock training runs with 10 classes"
+        if not fitting:
+            raise InputError(f"No selected run fits: {cause}.")
+        if len(fitting) < len(wanted):
+            terminal.warn(f"Left out {units.count(len(wanted) - len(fitting), 'run')}: {cause}.")
+        return fitting
+    if args.view == "scaling":
+        if not (found := ladders(_pools(rows))):
+            raise InputError("No selected case ran on several devices. Make a ladder with `scale`.")
+        if lacking := sum(ladder.one_device is None for ladder in found):
+            terminal.warn(f"No speedup for {units.count(lacking, 'case')} with no matching one-device run.")
+        return tables.ladder_rows(found)
+    return rows if args.raw else [tables.pooled_row(member) for member in tables.in_order(_pools(rows))]
+
+
+def _write_table(args: argparse.Namespace, rows: Sequence[Row], readable: Any = None) -> None:
+    with contextlib.ExitStack() as stack:
+        out = sys.stdout
+        if args.out:
+            partial = stack.enter_context(paths.replacing(args.out))
+            out = stack.enter_context(open(partial, "w", encoding="utf-8", newline=""))
+        if args.json:
+            out.writelines(terminal.json_line(row) + "\n" for row in rows)
+        elif args.table in ("csv", "json"):
+            (formats.write_csv if args.table == "csv" else formats.write_json)(rows, out)
+        else:
+            legacy = args.legacy and (tables.LEGACY_HEADER, [list(map(str, row.values())) for row in rows], ())
+            out.write(
+                (formats.markdown if args.table == "md" else formats.latex)(
+                    *readable or legacy or tables.readable(rows)
+                )
+            )
+    if args.out:
+        terminal.say(f"Wrote {args.out}")
+
+
+def _chart(args: argparse.Namespace, rows: Sequence[Row], run: Run | None, filtered: bool) -> Chart:
+    name = args.view if not run else "watched" if "timeline" in run.details else "single"
+    draw = import_module(f"trainspeed.report.charts.{name}").chart
+    if run:
+        return draw(run)
+    view = VIEWS[name]
+    if view.draws == "ranking":
+        return draw(_ranking(args, rows))
+    rows = [units.in_tokens(row) for row in rows]
+    if view.draws == "rows":
+        return draw(rows)
+    chart = draw(_pools(rows), filtered, args.baseline, args.all) if view.chart_options else draw(_pools(rows))
+    chart.notes += filter(None, [_unranked_note(rows)])
+    return chart
+
+
+def _draw(args: argparse.Namespace, rows: Sequence[Row], run: Run | None, filtered: bool) -> None:
+    from trainspeed.report.charts import canvas  # matplotlib takes long to load, and tables do without it
+
+    path = args.out or Path(f"{args.view}.png")
+    with canvas.styled():
+        chart = _chart(args, rows, run, filtered)
+        chart.save(path)
+    terminal.print_table(chart.header, chart.cells, chart.numeric)
+    for note in chart.notes:
+        terminal.say(note)
+    terminal.say(f"Wrote {path}")

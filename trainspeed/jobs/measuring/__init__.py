@@ -1,0 +1,1 @@
+"""Measuring one case: its plan, its sessions, its samples, and the run that they make."""

@@ -1,0 +1,180 @@
+"""From a Config, what was asked, to a Plan, what will run on this device."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+from trainspeed.comparability import minor_version
+from trainspeed.errors import InputError
+from trainspeed.jobs.launch import ranks
+from trainspeed.machine import Machine
+from trainspeed.protocol import Counts, Setup
+from trainspeed.spec import refusals
+from trainspeed.spec.config import Config
+from trainspeed.spec.frameworks import FRAMEWORKS
+from trainspeed.spec.plan import Layout, Plan, Recipe, Workload
+from trainspeed.spec.precisions import BF16, FP16, FP32, PRECISIONS, STOCK, TF32, Precision, narrow_weights
+from trainspeed.spec.registry import ModelRef, with_imports
+from trainspeed.spec.switches import SWITCHES, Switch
+
+
+def precision_without_autocast(machine: Machine, setup: Setup, planned: Precision = STOCK) -> Precision:
+    """By which products really use TF32."""
+    if not machine.device.has_tf32:
+        return planned
+    if machine.host.variables.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return FP32
+    if setup.tf32_matmul is None:
+        return planned
+    if setup.tf32_matmul:
+        return TF32
+    return STOCK if setup.tf32_convolution else FP32
+
+
+@dataclass
+class Planner:
+    """What is known of a model and a machine. A case that fails early gets the plan that the rest allows."""
+
+    model: ModelRef
+    machine: Machine = field(default_factory=Machine)
+    counts: Counts | None = None
+    python: str | None = None
+
+    def decide(self, config: Config, failed: Collection[str] = ()) -> Plan:
+        """The parts in `failed`, switches or "precision", have been tried, and --fast leaves them out."""
+        refusals.check(config, self.model, ranks.has_ranks(config))
+        self._check_device(config)
+        if self._has_own_update(config):
+            refusals.check_own_step(config, self.model, ranks.has_ranks(config))
+        precision = self._precision(config, failed)
+        recipe = Recipe(precision.name, self._switches(config, precision, failed))
+        return Plan(self._workload(config), recipe, self._layout(config))
+
+    def obstacle(self, switch: Switch, config: Config) -> str | None:
+        """Why a switch makes no sense for this case on this device."""
+        if switch.needs_cuda and self.machine.device.type not in ("cuda", None):
+            return f"needs a CUDA device, and this run is on {self.machine.device.name}"
+        if self.counts and switch.name in self.counts.idle_switches:
+            return f"finds no {switch.needs_in_model} in this model"
+        if switch.name == "cuda_graph" and self.counts and not self.counts.has_fixed_shapes:
+            return "cannot replay this model, whose shapes depend on its data"
+        return refusals.obstacle(switch, config, ranks.has_ranks(config))
+
+    def _has_own_update(self, config: Config) -> bool:
+        return bool(self.counts and self.counts.has_own_update and config.mode == "train")
+
+    def _check_device(self, config: Config) -> None:
+        device = self.machine.device
+        if device.type and config.precision and PRECISIONS[config.precision].tf32 and not device.has_tf32:
+            raise InputError(
+                f"--precision {config.precision} needs an NVIDIA GPU since Ampere or an AMD Instinct since the MI300, "
+                f"not {device.name}; use fp32 or bf16."
+            )
+        if device.type and config.precision and PRECISIONS[config.precision].float8 and not device.has_fp8:
+            raise InputError(
+                f"--precision {config.precision} needs an NVIDIA GPU since Ada or Hopper, or an AMD Instinct since "
+                f"the MI300, not {device.name}; use bf16."
+            )
+        if device.type not in ("cuda", None):
+            if config.sync_bn:
+                raise InputError("--sync-bn needs CUDA devices: PyTorch has no SyncBatchNorm for the CPU.")
+            if config.compression == BF16.name and config.strategy != "fsdp":
+                raise InputError("--compression bf16 needs NCCL; on the CPU use fp16.")
+
+    def _precision(self, config: Config, failed: Collection[str]) -> Precision:
+        if config.precision:
+            return PRECISIONS[config.precision]
+        half = self.machine.device.half
+        if not config.fast or "precision" in failed or not half or half not in FRAMEWORKS[config.framework].precisions:
+            return STOCK
+        has_narrow_weights = self.counts and narrow_weights(self.counts.weight_dtype)
+        cannot_scale = config.strategy == "fsdp" or self._has_own_update(config) or has_narrow_weights
+        return STOCK if PRECISIONS[half].scales_loss and cannot_scale else PRECISIONS[half]
+
+    def _switches(self, config: Config, precision: Precision, failed: Collection[str]) -> frozenset[str]:
+        on = set(FRAMEWORKS[config.framework].always_on)
+        for name, switch in SWITCHES.items():
+            asked, reason = getattr(config, name), self.obstacle(switch, config)
+            if name == "fused_optimizer" and precision.scales_loss and self._fused_ignores_scale():
+                reason = f"ignores {precision.name}'s loss scale on MPS before torch 2.13, and would diverge"
+            if asked and reason:
+                raise refusals.refused(switch, reason)
+            if asked or (asked is None and config.fast and switch.in_fast and not reason and name not in failed):
+                on.add(name)
+        if "compile" not in on or self.machine.device.type != "cuda":
+            on = {name for name in on if getattr(config, name) or not SWITCHES[name].pays_only_compiled}
+        if "cuda_graph" in on and precision.scales_loss and config.mode == "train":
+            # Only a fused update can be skipped on overflow without asking the device, which a graph cannot.
+            if config.fused_optimizer is not False and "fused_optimizer" not in failed:
+                on.add("fused_optimizer")
+            elif config.cuda_graph:
+                raise InputError(
+                    f"--cuda-graph in {precision.name} needs a fused optimizer; use --optimizer sgd, or bf16."
+                )
+            else:
+                on.remove("cuda_graph")
+        return frozenset(on)
+
+    def _fused_ignores_scale(self) -> bool:
+        version = minor_version(self.machine.software.torch_version) or "0"
+        return self.machine.device.type == "mps" and tuple(map(int, version.split("."))) < (2, 13)
+
+    def _workload(self, config: Config) -> Workload:
+        counts = self.counts
+        return Workload(
+            with_imports(self.model, counts.imports.local_digest) if counts else self.model,
+            config.mode,
+            config.batch_size,
+            input_size=counts.input_size if counts else config.input_size or self.model.size or 0,
+            num_classes=config.num_classes,
+            has_classes=counts.has_classes if counts else True,
+            unit=counts.unit if counts else self.model.unit,
+            optimizer=config.optimizer,
+            lr=config.lr,
+            clip=config.clip,
+            weight_dtype=counts.weight_dtype if counts else self.model.weight_dtype,
+            tokens_per_sample=counts.tokens_per_sample if counts else None,
+        )
+
+    def _layout(self, config: Config) -> Layout:
+        per_node: int | None
+        world_size, nodes, per_node = ranks.planned_size(config)
+        if self.machine.ranks:
+            sizes = list(Counter(self.machine.ranks.nodes).values())
+            nodes, per_node = len(sizes), sizes[0] if len(set(sizes)) == 1 else None
+        shares_gradients = ranks.has_ranks(config) and config.mode == "train"
+        return Layout(
+            *(config.framework, self.python, config.device, config.threads, world_size, nodes, per_node),
+            strategy=(config.strategy or "ddp") if shares_gradients else None,
+            accumulation=None if config.accumulation == 1 else config.accumulation,
+            compression=config.compression,
+            sync_bn=bool(config.sync_bn),
+        )
+
+    def as_run(self, plan: Plan, setup: Setup | None = None) -> Plan:
+        """The plan with what it left to the model file, the framework and the environment.
+
+        `setup` is what a worker reported. Without it, this is a forecast from what counting saw.
+        """
+        if setup is None:
+            setup = self.counts.setup if self.counts else Setup()
+            if plan.recipe.arithmetic.tf32 is not None:  # The recipe will set these flags anew.
+                setup = replace(setup, tf32_matmul=None, tf32_convolution=None)
+        workload = plan.workload
+        if workload.trains:
+            lr = workload.lr if setup.lr is None else setup.lr
+            workload = replace(workload, optimizer=workload.optimizer or setup.optimizer, lr=lr)
+        planned = plan.recipe.arithmetic
+        recipe = replace(plan.recipe, precision=self._precision_as_run(planned, setup).name)
+        if workload.weight_dtype in (BF16.name, FP16.name):
+            precision = planned.name if planned.autocast else workload.weight_dtype
+            recipe = replace(recipe, precision=precision, autocast_too=bool(planned.autocast))
+        return Plan(workload, recipe, replace(plan.layout, threads=setup.threads or self.machine.threads))
+
+    def _precision_as_run(self, planned: Precision, setup: Setup) -> Precision:
+        """A model can bring its own autocast. It or a variable can switch TF32, as NVIDIA's containers do."""
+        if self.counts and not planned.float8 and (own := self.counts.own_autocast.get(self.machine.device.type or "")):
+            return PRECISIONS[own]
+        return planned if planned.autocast else precision_without_autocast(self.machine, setup, planned)

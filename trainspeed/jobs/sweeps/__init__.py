@@ -1,0 +1,1 @@
+"""Many cases: grids, suites, and resuming."""

@@ -1,0 +1,1 @@
+"""Summaries, advice and code for people to read."""

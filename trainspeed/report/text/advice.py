@@ -1,0 +1,52 @@
+"""What a run's warnings mean, and what to do about each."""
+
+from __future__ import annotations
+
+from trainspeed import stats, units
+from trainspeed.compare import flags
+from trainspeed.record import Run
+
+THOP_TOLERANCE = 0.05
+
+
+def _wide_interval(run: Run) -> str | None:
+    assert run.step_time_s
+    margin = stats.Estimate(run.step_time_s, run.ci_low_s, run.ci_high_s).margin
+    if run.ci_low_s is None:
+        return "one sample has no interval. Raise --steps."
+    if run.stop_reason == "max_time" and margin > 0.01:
+        return f"sampling reached --max-time at ±{margin:.1%}, short of ±1%. Raise it, or stop other programs."
+    return None
+
+
+def warnings(run: Run) -> list[tuple[str, str]]:
+    """Pairs of a short name and advice, for a run that was just measured."""
+    found = [(name, flag.advice(run)) for name, flag in flags.among(run.flags).items() if flag.advice]
+    if run.step_time_s and (wide := _wide_interval(run)):
+        found.append(("wide", wide))
+    return found
+
+
+def of_watched(run: Run) -> list[tuple[str, str]]:
+    """Our own options are no remedy for someone's script."""
+    found = [(name, f"{flag.meaning}.") for name, flag in flags.among(run.flags).items()]
+    if (share := run.details.get("left_out_share", 0)) >= 0.1:
+        found.append(
+            ("pauses", f"occasional slow steps took {share:.0%} of the training, and are not in the step time.")
+        )
+    if run.details.get("mixes_loaders"):
+        found.append(
+            ("loaders", "each step draws from several loaders. If one is for validation, that is in the step time.")
+        )
+    if run.device_type not in ("cpu", "cuda") and run.limited_by == "data":
+        found.append(
+            ("data", "on this device all time in the loader counts as waiting, though the device may still be busy.")
+        )
+    return found
+
+
+def thop_note(run: Run) -> str | None:
+    if not run.macs or run.macs_thop is None or abs(run.macs_thop / run.macs - 1) <= THOP_TOLERANCE:
+        return None
+    why = "misses attention and functional calls" if run.macs_thop < run.macs else "also counts normalisation"
+    return f"thop says {units.number(run.macs_thop / 1e9)}, {run.macs_thop / run.macs - 1:+.0%}: it {why}"

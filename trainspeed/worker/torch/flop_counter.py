@@ -1,0 +1,226 @@
+"""Adds up the matrix products and convolutions of a step, forward and backward, as they are dispatched."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from trainspeed.worker.torch.shapes_only import tensors_in
+
+MATRIX_LIKE = re.compile(
+    r"mm(_|$)|mv(_|$)|matmul|conv(?!ert)|(?<!i)linear|attention|attn|lstm|gru|rnn|dot|dist|fft|^_?linalg_(?!vector_norm)"
+    r"|cholesky|solve|geqrf|ormqr"
+)
+# Any operator of another library may hide a product, but not these.
+HARMLESS = re.compile(r"^(profiler|prim|prims|c10d|_c10d_functional)::|^torchvision::(nms|_?(ps_)?roi_)")
+
+
+def _product(first: Tensor, second: Tensor) -> int:
+    """Of vectors, matrices or stacks of them. In a grouped product only one side is a stack, and each row meets one."""
+    columns = second.shape[-1] if second.dim() > 1 else 1
+    if first.layout != torch.strided:
+        return first._nnz() * columns
+    if second.layout != torch.strided:
+        return first.shape[-2] * second._nnz()
+    return (first.numel() if second.dim() == 3 or first.dim() < 3 else math.prod(first.shape[1:])) * columns
+
+
+def _convolution_backward(gradient: Tensor, images: Tensor, weight: Tensor, *options: Any) -> int:
+    """PyTorch's own formula is many times too high for grouped convolutions."""
+    is_transposed, wanted = options[4], options[-1]
+    return (images if is_transposed else gradient).numel() * math.prod(weight.shape[1:]) * sum(wanted[:2])
+
+
+def _trilinear(*arguments: Any) -> int:
+    """nn.Bilinear and its gradients: one multiply-add for each weight and sample."""
+    sizes = []
+    for tensor, missing in zip(arguments[:3], arguments[3:6], strict=True):
+        shape = list(tensor.shape)
+        for dimension in missing:
+            shape.insert(dimension, 1)
+        sizes.append(shape)
+    return math.prod(map(max, *sizes))
+
+
+# The multiply-adds of each operator that PyTorch's counter lacks, or gets wrong for some inputs.
+FORMULAS: dict[str, Callable[..., int]] = {
+    **dict.fromkeys(["mm", "mv", "dot", "vdot", "_int_mm", "_grouped_mm"], lambda a, b, *_: _product(a, b)),
+    **dict.fromkeys(["addmm", "addmm_", "addmv", "addmv_", "addbmm", "baddbmm_"], lambda _, a, b: _product(a, b)),
+    "_sparse_addmm": lambda _, a, b: _product(a, b),
+    "convolution_backward": _convolution_backward,
+    "_trilinear": _trilinear,
+    "_euclidean_dist": lambda a, b: a.numel() * b.shape[-2],
+}
+
+
+@dataclass
+class Product:
+    macs: int
+    is_backward: bool
+    # How many of its two factors need a gradient, each of which costs as much again.
+    gradients: int
+    is_causal: bool = False
+    kind: str = "product"
+    # Computed again for checkpointing. Only its gradients count.
+    is_repeat: bool = False
+
+
+class Trace(NamedTuple):
+    """What a square tensor has come from, on the way from attention's scores to its weights."""
+
+    scores: Product | None = None
+    is_masked: bool = False
+    is_causal_weights: bool = False
+
+
+def _is_square(tensor: Tensor) -> bool:
+    return tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2] > 1 and tensor.numel() > 0
+
+
+def _is_causal_mask(tensor: Tensor) -> bool:
+    """One value above the diagonal, and another on it and just below."""
+    if tensor.is_meta or tensor.requires_grad or tensor.layout != torch.strided:
+        return False
+    mask = tensor[(0,) * (tensor.dim() - 2)]
+    allowed, hidden = mask[0, 0], mask[0, 1]
+    return bool(allowed != hidden and mask[1, 0] == allowed and not (mask != hidden).triu(1).any())
+
+
+def _trace_of(tensor: Any) -> Trace:
+    if not hasattr(tensor, "_trainspeed_trace"):
+        tensor._trainspeed_trace = Trace(is_masked=_is_causal_mask(tensor))
+    return tensor._trainspeed_trace
+
+
+def _recomputed_by() -> str | None:
+    """The function of torch's checkpointing that is running a block again inside the backward pass, if any."""
+    frame: Any = sys._getframe() if torch.is_grad_enabled() else None
+    while frame and not frame.f_code.co_filename.endswith("checkpoint.py"):
+        frame = frame.f_back
+    return frame and frame.f_code.co_name
+
+
+class FlopCounter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.products: list[Product] = []
+        self.unknown: set[str] = set()
+        # Of each weight that the step used, by its id, whether it has had a gradient.
+        self._has_gradient: dict[int, bool] = {}
+        self._met_frozen = False
+
+    def _note_weight(self, weight: Tensor) -> None:
+        """A step can freeze a weight for a while, as a GAN does, or cut it off with `detach` or `no_grad`."""
+        if not weight.requires_grad:
+            self._met_frozen = True
+        elif (key := id(weight)) not in self._has_gradient:
+            self._has_gradient[key] = False
+            weight.register_hook(lambda _: self._has_gradient.update({key: True}))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_backward = torch._C._current_graph_task_id() != -1
+        macs = self._macs(func, args, kwargs or {}, result)
+        # A reentrant checkpoint's first pass runs under no_grad, so only its second shows which gradients it needs.
+        if is_backward and (repeater := _recomputed_by()) != "backward":
+            if macs and not repeater:
+                self.products.append(Product(macs, is_backward=True, gradients=0))
+            return result
+        given, name = list(tensors_in(args)), func.overloadpacket.__name__
+        for weight in (tensor for tensor in given if isinstance(tensor, nn.Parameter)):
+            self._note_weight(weight)
+        traces = [_trace_of(tensor) for tensor in given if _is_square(tensor)]
+        if macs:
+            factors = given[:2] if "conv" in name or "grouped" in name else given[-2:]
+            gradients = sum(factor.requires_grad for factor in factors) if torch.is_grad_enabled() else 0
+            kind = "product"
+            if name == "convolution":
+                kind = "depthwise" if args[-1] > 1 and args[1].shape[1] == 1 else "convolution"
+            is_causal = any(each.is_causal_weights for each in traces)
+            self.products.append(Product(macs, False, gradients, is_causal, kind, is_repeat=is_backward))
+        if isinstance(output := next(tensors_in(result), None), Tensor) and _is_square(output):
+            trace = Trace(scores=self.products[-1]) if macs else self._followed(name, traces)
+            if any(trace):
+                output._trainspeed_trace = trace  # type: ignore[attr-defined]
+        return result
+
+    @staticmethod
+    def _followed(name: str, traces: list[Trace]) -> Trace:
+        """A softmax of masked scores makes both of its products causal: the one before it, and the next."""
+        scores = next((trace.scores for trace in traces if trace.scores), None)
+        is_masked = name.startswith(("tril", "triu")) or any(trace.is_masked for trace in traces)
+        if "softmax" in name and scores and is_masked:
+            scores.is_causal = True
+            return Trace(is_causal_weights=True)
+        return Trace(scores, is_masked, any(trace.is_causal_weights for trace in traces))
+
+    def _macs(self, func: Any, args: Any, kwargs: Any, result: Any) -> int:
+        packet = func.overloadpacket
+        full_name, is_torchs = packet._qualified_op_name, func.namespace == "aten"
+        if is_torchs and packet.__name__ in FORMULAS:
+            return FORMULAS[packet.__name__](*args)
+        if packet in flop_registry:
+            return flop_registry[packet](*args, **kwargs, out_val=result) // 2
+        if MATRIX_LIKE.search(packet.__name__) if is_torchs else not HARMLESS.search(full_name):
+            self.unknown.add(full_name)
+        return 0
+
+    @contextlib.contextmanager
+    def naming_triton_kernels(self) -> Iterator[None]:
+        """A kernel that the model launches itself is never dispatched."""
+        kernel: Any = getattr(sys.modules.get("triton.runtime.jit"), "JITFunction", None)
+        if not kernel:
+            yield
+            return
+        launch = kernel.run
+
+        def run(function: Any, *arguments: Any, **keywords: Any) -> Any:
+            if "dot(" in function.src:
+                self.unknown.add(f"triton::{function.__name__}")
+            return launch(function, *arguments, **keywords)
+
+        kernel.run = run
+        try:
+            yield
+        finally:
+            kernel.run = launch
+
+    def add_plain_backward(self) -> None:
+        """For a model that is known to use all that it computes: one product for each factor that needs a gradient."""
+        self.products.append(Product(sum(p.macs * p.gradients for p in self.products), is_backward=True, gradients=0))
+        self._has_gradient.clear()
+
+    def _counted(self, with_backward: bool) -> list[Product]:
+        return [each for each in self.products if not each.is_repeat and (with_backward or not each.is_backward)]
+
+    def macs(self, with_backward: bool = True) -> int:
+        """With attention in full."""
+        return sum(product.macs for product in self._counted(with_backward))
+
+    def shares(self) -> dict[str, float]:
+        """Of the forward pass, by kind."""
+        shares, total = dict[str, float](), self.macs(with_backward=False)
+        for product in self._counted(with_backward=False):
+            shares[product.kind] = shares.get(product.kind, 0) + product.macs / total
+        return shares
+
+    def flops(self) -> int:
+        """Causal attention needs half of its products.
+
+        Where nothing is frozen, the first layer's unneeded input gradient is counted too, as the usual 6 x MACs does.
+        """
+        causal = [product for product in self.products if product.is_causal]
+        needless = sum(each.macs * (each.gradients + (0 if each.is_repeat else 1)) for each in causal) // 2
+        trains_everything = not self._met_frozen and all(self._has_gradient.values())
+        first_layers = sum(product.macs for product in self.products if product.gradients == 1)
+        return 2 * (self.macs() - needless + (first_layers if trains_everything else 0))
