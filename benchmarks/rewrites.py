@@ -15,7 +15,10 @@ import json
 import os
 import sys
 import tempfile
+from importlib import import_module
+from pathlib import Path
 from statistics import median
+from types import ModuleType
 from typing import Any
 
 from common import ROOT, Peer, serve, verdict
@@ -41,15 +44,21 @@ GAIN_CASES: list[tuple[dict[str, Any], str]] = [
 ]
 
 
+def module_named(name: str, checkout: str) -> ModuleType:
+    (path,) = Path(checkout, "trainspeed", "jobs").rglob(f"{name}.py")
+    return import_module(".".join(path.relative_to(checkout).with_suffix("").parts))
+
+
 def side(checkout: str, case: dict[str, Any], without: list[str]) -> None:
     sys.path.insert(0, checkout)
     import torch
 
     from trainspeed import Config, protocol
-    from trainspeed.jobs.measuring.model_case import inspection
-    from trainspeed.jobs.measuring.planning import Planner
     from trainspeed.worker.torch.backend import Backend
 
+    # The other checkout may keep these two modules in another folder.
+    inspection = module_named("model_case", checkout).inspection
+    Planner = module_named("planning", checkout).Planner
     if without:
         from trainspeed.accelerate import rewrite
 

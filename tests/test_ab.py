@@ -65,6 +65,7 @@ def test_a_slower_candidate_fails_and_both_sides_are_stored_and_linked(ab, cli, 
     assert "channels-last against stock" in cli("plot", "--relative").out
 
 
+@pytest.mark.slow
 def test_the_comment_reads_back(ab, cli, tmp_path):
     baseline = "channels_last=on,optimizer=adam,clip=0.5,accumulation=2,OMP_PROC_BIND=close,spread"
     result = ab("--baseline", baseline, "--format", "comment", forward=SLOW_IF_CHANNELS_LAST)

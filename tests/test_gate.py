@@ -102,6 +102,7 @@ def build(size, num_classes):
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("skip", "depends on"), ("blur", "gradients of its first loss differ")])
+@pytest.mark.slow
 def test_skipped_work_is_caught_although_an_untrained_loss_hides_it(cli, model_file, fault, cause):
     case = ["-m", model_file(extra=DEEP), *SHORT, "-b", 64, "--num-classes", 1000, "--precision", "bf16"]
     result = cli("ab", *case, "--candidate", f"FAULT={fault}", "--max-time", 0.01)

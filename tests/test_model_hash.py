@@ -71,6 +71,7 @@ def test_so_is_the_shape_of_a_model_that_needs_real_tensors(hashed):
     assert first == again != other
 
 
+@pytest.mark.slow
 def test_so_is_a_shape_from_a_variable(cli, model_file, tmp_path):
     extra = "def build(size, num_classes):\n    return Tiny(int(os.getenv('OUTPUTS')))"
     sides = ["--baseline", "OUTPUTS=10", "--candidate", "OUTPUTS=11", "--no-loss-check"]

@@ -211,6 +211,7 @@ def test_ctrl_c_keeps_the_repeats_that_finished(model_file, tmp_path):
 
 
 @POSIX
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_stock_run_of_tune(model_file, tmp_path):
     path = model_file("x.is_contiguous() or (open('trying', 'w'), time.sleep(600))")
     case = ["tune", "-m", path, "--precision", "stock", "--budget", 30]

@@ -53,6 +53,7 @@ def test_a_compile_that_outlasts_the_budget_is_ended(cli, model_file, short, mon
 
 
 @pytest.mark.compiler
+@pytest.mark.slow
 def test_the_lines_for_every_cpu_part_train():
     parts = {"channels_last": True, "fused_optimizer": True, "rewrite": True, "clip": 5.0}
     assert_lines_train(snippet.code(make_run(device_type="cpu", precision="fp16", lr=0.05, **parts)))

@@ -147,6 +147,7 @@ def test_a_signal_is_the_scripts_and_the_run_is_kept(script, tmp_path, number):
 
 
 @pytest.mark.posix("gloo on the loopback interface")
+@pytest.mark.slow
 def test_ranks_end_together_and_give_one_row(script):
     body = """
     meeting, rank = f"file://{os.getcwd()}/meet", int(os.environ["RANK"])
@@ -284,6 +285,7 @@ def test_on_a_card_a_synchronisation_is_found_and_hidden_loading_is_no_wait(scri
     assert "total = learn" in found["place"] and "UserWarning" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_compiled_step_is_counted_and_computes_the_same(script):
     body = """
     @torch.compile(backend="aot_eager")
@@ -307,6 +309,7 @@ def test_a_compiled_step_is_counted_and_computes_the_same(script):
 
 
 @pytest.mark.posix("fork")
+@pytest.mark.slow
 def test_workers_forked_after_the_first_update_never_free_our_marks(script):
     """Freeing a CUDA event in a forked child aborts it. Here a mark that does likewise stands in."""
     body = """
@@ -338,6 +341,7 @@ def test_a_step_is_one_round_of_all_optimizers(updates, steps):
     assert "".join(name if lead.marks_a_step(ord(name)) else "." for name in updates) == steps
 
 
+@pytest.mark.slow
 def test_two_scalers_a_short_batch_of_a_stream_and_saving_in_another_process(script):
     body = """
     import pickle
@@ -367,6 +371,7 @@ def test_two_scalers_a_short_batch_of_a_stream_and_saving_in_another_process(scr
         "DataLoader(torch.randn(2, 2, 8, 4), None, sampler=[(0, 1)] * 20)",
     ],
 )
+@pytest.mark.slow
 def test_a_doubtful_batch_size_is_asked_for(script, batches):
     done = watch("--json", script(f"for x in {batches}:\n    learn(x); update()"))
     assert done.row["throughput"] is None and "watch -b N" in done.stderr

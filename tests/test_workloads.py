@@ -38,6 +38,7 @@ def as_ours(theirs, name):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers needs a newer torch")
+@pytest.mark.slow
 def test_bert_base_has_the_loss_and_gradients_of_transformers():
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
