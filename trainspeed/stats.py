@@ -10,6 +10,8 @@ from itertools import pairwise
 from statistics import fmean, median, stdev
 from typing import NamedTuple
 
+MOST_GROUPS = 16
+
 
 class Estimate(NamedTuple):
     """A value with its confidence interval. One observation has none."""
@@ -87,6 +89,23 @@ def median_interval(values: Sequence[float]) -> Estimate:
     independent = _independent_count(values, centre)
     outer = _outer_count(independent) * n // independent
     return Estimate(centre, ordered[outer], ordered[n - 1 - outer])
+
+
+def ratio_margin(times: Sequence[float], amounts: Sequence[float]) -> float:
+    """Of total time over total work: the arm of its 95% interval, as a logarithm. Blocks of both are in time order.
+
+    Neighbouring blocks are alike, so they are joined into a few groups, and what likeness is left widens the interval.
+    """
+    count = min(len(times), MOST_GROUPS)
+    if count < 2:
+        return math.inf
+    rate, edges = sum(times) / sum(amounts), [len(times) * index // count for index in range(count + 1)]
+    errors = [sum(times[start:end]) - rate * sum(amounts[start:end]) for start, end in pairwise(edges)]
+    if not (squares := sum(error**2 for error in errors)):
+        return 0.0
+    correlation = min(0.8, max(0.0, sum(a * b for a, b in pairwise(errors)) / squares))
+    variance = squares * count / (count - 1) * (1 + correlation) / (1 - correlation)
+    return t_critical(count - 1) * math.sqrt(variance) / sum(times)
 
 
 def early_and_late(values: Sequence[float]) -> tuple[float, float]:

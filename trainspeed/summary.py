@@ -71,14 +71,18 @@ def with_samples(run: Run, samples: Sequence[Sample]) -> Run:
     return with_rates(timed)
 
 
-def with_rates(run: Run) -> Run:
-    """Adds what follows from the step time: throughput, arithmetic rate, cost and energy."""
+def with_rates(run: Run, samples_per_step: float | None = None) -> Run:
+    """Adds what follows from the step time: throughput, arithmetic rate, cost and energy.
+
+    Where steps differ in size, `samples_per_step` is their mean.
+    """
     if not run.step_time_s or not run.batch_size:
         return run
-    throughput = run.samples_per_step / run.step_time_s
+    samples_per_step = samples_per_step or run.samples_per_step
+    throughput = samples_per_step / run.step_time_s
     flops = run.flops_per_sample or FLOPS_PER_MAC.get(run.mode, 0) * (run.macs or 0)
     # Money and energy are spent during stalls too, so they go by total time.
-    sustained = run.samples_per_step / (run.mean_step_time_s or run.step_time_s)
+    sustained = samples_per_step / (run.mean_step_time_s or run.step_time_s)
     cost = run.price_per_hour and run.price_per_hour / 3600 / sustained * 1e6
     return replace(
         run,

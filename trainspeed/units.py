@@ -38,7 +38,8 @@ def clock(seconds: float) -> str:
 
 
 def memory(count: float) -> str:
-    return f"{number(count / 2**30)} GiB" if count >= 2**30 else f"{number(count / 2**20)} MiB"
+    size, unit = (2**30, "GiB") if count >= 2**30 else (2**20, "MiB") if count >= 2**20 else (2**10, "KiB")
+    return f"{number(count / size)} {unit}"
 
 
 def plural(noun: str) -> str:
@@ -61,10 +62,11 @@ def rate(rows: Iterable[Row]) -> str:
     return f"{plural(sample(rows))}/s"
 
 
-def tokens_per_sample(row: Row) -> int | None:
-    """Runs from before that column had only sequences whose length was their size."""
-    is_sequence = not row["tokens_per_sample"] and sample([row]) == registry.SEQUENCE
-    return row["input_size"] if is_sequence else row["tokens_per_sample"]
+def tokens_per_sample(row: Row) -> float | None:
+    """A watched run's sequences differ in length. Runs from before that column had only such as long as their size."""
+    if row["tokens_per_sample"] or sample([row]) != registry.SEQUENCE:
+        return row["tokens_per_sample"]
+    return row["input_size"] or (row["throughput"] and row["tokens_per_s"] and row["tokens_per_s"] / row["throughput"])
 
 
 def in_tokens(row: Row) -> Row:

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from trainspeed.machine import Machine
-from trainspeed.protocol import Setup
+from trainspeed.protocol import Footprint, Setup
+
+# Why the samples of a batch cannot be counted for certain. With the first, its tokens still can.
+UNKNOWN_AXIS = "it is not clear which dimension of the model's input counts the samples"
+UNKNOWN_INPUT = "the model is called with no tensor that counts the samples"
+UNEQUAL_BATCHES = "one step has batches of several sizes, which may or may not be the same samples"
+REPEATED_CALLS = "the model is called several times for one backward pass, perhaps on the same samples"
+UNSEEN_MODEL = "no call of a model was seen, as happens inside a compiled function or a CUDA graph"
+
+# The parts of a step.
+FORWARD, BACKWARD, UPDATE, EVALUATION = "forward pass", "backward pass", "update", "evaluation"
+
+# A line of the script, as "train.py:12: its text". Such places are shown, and never stored.
+Place = str | None
 
 
 @dataclass(frozen=True)
@@ -16,6 +29,24 @@ class Watching:
     folder: str | None
     steps: int | None = None
     max_time: float | None = None
+    # The script's first process, if it can be asked to end.
+    script_id: int | None = None
+
+
+class WatchedBatch(NamedTuple):
+    """What a model was called with before one backward pass."""
+
+    # A number for the optimizer that updated next, and one for the model.
+    optimizer: int
+    model: int
+    # Of its main input.
+    shape: tuple[int, ...]
+    samples: int
+    # Without padding. None unless it is text.
+    tokens: int | None
+    # How often that model was called.
+    calls: int
+    doubt: str | None
 
 
 class WatchedStep(NamedTuple):
@@ -24,17 +55,23 @@ class WatchedStep(NamedTuple):
     seconds: float
     # The device had nothing to do while the script was in a DataLoader.
     wait_s: float
+    # What the host spent outside the loaders, and of that, in the models, the backward pass and the optimizers.
+    host_s: float
+    training_s: float
     # From the loader that gave the latest batch, and from any other.
-    batches: int
+    loader_batches: int
     other_batches: int
-    # In those `batches`. None where a loader does not batch, or where there are other batches too.
-    samples: int | None
-    restart_s: float
-    checkpoint_s: float
+    # In those `loader_batches`. None where a loader does not batch, or where there are other batches too.
+    loader_samples: int | None
+    batches: list[WatchedBatch]
+    # Calls of a model with gradients off.
+    evaluations: int
     # Loss scaling left its update out.
     skipped: bool
-    # What the host spent outside the loaders.
-    host_s: float
+    # The seconds that went to each kind of call that we time, such as "checkpoints", and its place.
+    spent: dict[tuple[str, Place], float]
+    # Where the script was found outside all of those, as its function, its place and the seconds that this stands for.
+    found_at: list[tuple[str, Place, float]]
 
 
 @dataclass(frozen=True)
@@ -42,36 +79,100 @@ class WatchedLoader:
     workers: int
     pins_memory: bool
     is_persistent: bool
-    # Where the script makes it, as "train.py:12: its text". Such places are shown, and never stored.
-    place: str | None
+    place: Place
+    worker_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class WatchedModel:
+    # None where the weights are sharded in a way that hides their number.
+    params: int | None = None
+    trainable_params: int | None = None
+    weight_dtype: str | None = None
+    # Of its last linear layer.
+    outputs: int | None = None
+    # The file that holds it without its weights, or why there is none.
+    outline: str | None = None
+    why_no_outline: str | None = None
+
+
+@dataclass(frozen=True)
+class WatchedMemory:
+    """The device's memory when it was fullest."""
+
+    # Weights, gradients, optimizer_state, activations and other, in bytes.
+    parts: dict[str, int]
+    # None if it was in no step that we looked into.
+    phase: str | None
+    shape: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class WatchedGrowth:
+    on_card: bool
+    bytes_per_step: float
+    # The variable that grows with it, and the line that adds to that.
+    holder: str | None = None
+    place: Place = None
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    memory: WatchedMemory
+    samples: int | None
+    asked_bytes: int
+    # What PyTorch could have had in all, and what lay unused in the gaps between its tensors.
+    room_bytes: int
+    gap_bytes: int
+    trained_bytes: int
+    # The largest input that went through a whole step before, in elements.
+    fitted: int
 
 
 @dataclass(frozen=True)
 class WatchedScript:
     machine: Machine
     world_size: int
-    trainable_params: int
-    weight_dtype: str | None
+    model: WatchedModel
     autocast: str | None
     setup: Setup
-    is_compiled: bool
-    is_fused: bool
-    optimizer_place: str | None
-    backward_place: str | None
-    loader: WatchedLoader | None
+    is_compiled: bool = False
+    is_fused: bool = False
+    loader: WatchedLoader | None = None
+    # Where it last called for "optimizer", "backward", "model" or "compile".
+    places: dict[str, Place] = field(default_factory=dict)
     # The places that made the host wait for the card in every step.
-    synchronisations: list[str]
-    peak_memory_bytes: int | None
+    synchronisations: list[str] = field(default_factory=list)
     # Of the updates that were looked at, the share that found the card still at earlier work.
-    behind_share: float | None
+    behind_share: float | None = None
+    memory: WatchedMemory | None = None
+    growth: list[WatchedGrowth] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class WatchedSteps:
-    # Each is a WatchedStep. They begin after the first update.
+    # Which of its process's trainings this is, and when the first step of that began.
+    training: int
+    began_at: float
+    # Each is a WatchedStep, as a plain list.
     steps: list[list[Any]]
-    first_update_at: float
     script: WatchedScript
-    # "steps" or "max_time" once we have ended the script, or else why we have stopped watching it.
+    # A key of `run_summary.ENDINGS_OF_A_SCRIPT`, once the training is over.
     stop_reason: str | None = None
+    # Why we have stopped watching.
     fault: str | None = None
+    out_of_memory: OutOfMemory | None = None
+
+
+@dataclass(frozen=True)
+class OutlineCounts:
+    """Of one sample through a model's outline, forward and backward."""
+
+    shape: list[int]
+    samples: int
+    macs: int
+    flops: int
+    # For text: the FLOPs at any length are the first of these, plus the second x length, plus the third x length².
+    by_length: list[float] | None
+    # "as written", and after an out-of-memory error also with "autocast" and with "checkpointing".
+    footprints: dict[str, Footprint]

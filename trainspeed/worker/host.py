@@ -108,6 +108,11 @@ def peak_resident_memory() -> int | None:
     return _kilobytes("/proc/self/status", "VmHWM") or optional(lambda: _psutil().Process().memory_info().peak_wset)
 
 
+def resident_memory() -> int | None:
+    """Without mapped files, where that can be told."""
+    return _kilobytes("/proc/self/status", "RssAnon") or optional(lambda: _psutil().Process().memory_info().rss)
+
+
 def version_of(package: str) -> str | None:
     return optional(lambda: metadata.version(package))
 

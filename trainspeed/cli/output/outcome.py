@@ -55,7 +55,7 @@ class Outcome:
                 return neighbours.find(run, self.store.rows(neighbours.candidates(run), POOL_COLUMNS), without)
         return neighbours.Neighbours()
 
-    def _other_rows(self, run: Run) -> Iterator[Row]:
+    def other_rows(self, run: Run) -> Iterator[Row]:
         with contextlib.suppress(TrainspeedError):
             yield from (row for row in self.store.rows(columns=POOL_COLUMNS) if row["id"] != run.id)
 
@@ -64,7 +64,7 @@ class Outcome:
             return []
         from trainspeed.compare import estimates  # It loads numpy, which --help should not wait for.
 
-        found = estimates.expected(run.row(), self._other_rows(run))
+        found = estimates.expected(run.row(), self.other_rows(run))
         return list(neighbours_text.expectation(run, *found)) if found else []
 
     def report_all(self, runs: Sequence[Run]) -> None:

@@ -1,193 +1,202 @@
-"""Follow what a watched script sends, and make a run of it."""
+"""Follow what a watched script's processes send, and sort it into trainings."""
 
 from __future__ import annotations
 
-import hashlib
+import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean, median
-from typing import Any
 
-from trainspeed import encoding, summary
-from trainspeed.jobs.measuring import diagnosis, run_record, telemetry
-from trainspeed.jobs.measuring.planning import precision_without_autocast
+from trainspeed.compare import cards
+from trainspeed.jobs.measuring import telemetry
 from trainspeed.jobs.observer import Observer
-from trainspeed.jobs.watch.timeline import KINDS, Block, Timeline
-from trainspeed.record import WATCHED_METHOD, Run
-from trainspeed.spec.config import Config
-from trainspeed.spec.precisions import BF16, FP16
-from trainspeed.watch_messages import WatchedScript, WatchedStep, WatchedSteps
+from trainspeed.jobs.watch import outlines
+from trainspeed.jobs.watch.phases import Phases
+from trainspeed.jobs.watch.timeline import Block, Timeline
+from trainspeed.jobs.watch.workers import WorkerLoad
+from trainspeed.watch_messages import (
+    OutlineCounts,
+    OutOfMemory,
+    WatchedBatch,
+    WatchedScript,
+    WatchedStep,
+    WatchedSteps,
+)
 
 POLL_S, MOST_READINGS = 0.1, 3000
 # A line after so many seconds, and then at ever longer intervals.
 FIRST_LINE_S, LONGEST_SILENCE_S = 30, 600
-# Waiting for data is the limit from this share of a step on.
-DATA_SHARE = 0.1
-FEWEST_LOADS = 5
+# A script may make a new optimizer every few steps. Each count of an outline takes a process.
+MOST_TRAININGS, MOST_COUNTS = 100, 8
 
 
 @dataclass
 class Watched:
-    """All that is known of a script. Without a timeline, it never made an update."""
+    """All that is known of one training."""
 
-    timeline: Timeline | None = None
-    script: WatchedScript | None = None
+    timeline: Timeline
+    script: WatchedScript
+    # None if its process never said.
     stop_reason: str | None = None
-    fault: str | None = None
+    out_of_memory: OutOfMemory | None = None
+    # Of its model's outline, or why there are none.
+    counts: OutlineCounts | str | None = None
+    workers: WorkerLoad = field(default_factory=WorkerLoad)
     card: telemetry.Sensors | None = None
     # The latest ones, with the card's utilisation in percent.
     readings: deque[telemetry.Reading] = field(default_factory=lambda: deque(maxlen=MOST_READINGS))
     loads: deque[int] = field(default_factory=lambda: deque(maxlen=MOST_READINGS))
-
     # Those since the latest message, which count once the next shows that the script did nothing but train.
     unconfirmed: deque[tuple[telemetry.Reading, int | None]] = field(
         default_factory=lambda: deque(maxlen=MOST_READINGS)
     )
 
-    def take(self, message: WatchedSteps, started_at: float) -> None:
-        if not self.timeline:
-            self.timeline = Timeline(message.first_update_at - started_at)
-            device = message.script.machine.device
-            self.card = telemetry.Sensors.find(device.uuid) if device.type == "cuda" else None
-        self.script, self.stop_reason, self.fault = message.script, message.stop_reason, message.fault
+    def take(self, steps: Sequence[WatchedStep]) -> None:
         self.timeline.turn = max(1, self.script.loader.workers) if self.script.loader else 1
-        steps = [WatchedStep(*step) for step in message.steps]
         self.timeline.add(steps)
         read_s = POLL_S * len(self.unconfirmed)
-        if self.timeline.is_steady(steps) and read_s < 1.5 * sum(step.seconds for step in steps):
+        if self.unconfirmed and self.timeline.is_steady(steps) and read_s < 1.5 * sum(step.seconds for step in steps):
             self.readings += (reading for reading, _ in self.unconfirmed)
             self.loads += (load for _, load in self.unconfirmed if load is not None)
         self.unconfirmed.clear()
 
+    def read_sensors(self) -> None:
+        if self.card:
+            self.unconfirmed.append((self.card.read(), self.card.load()))
+        if self.script.loader:
+            self.workers.read(self.script.loader.worker_ids)
 
-def follow(folder: Path, is_running: Callable[[], bool], observer: Observer) -> Watched:
-    watched, started_at, count = Watched(), time.time(), 0
-    next_line_s, runs = FIRST_LINE_S, True
+
+@dataclass
+class _Process:
+    """One of the script's, that trains."""
+
+    # When its current training's timeline starts, and that training's number in its messages.
+    since: float
+    number: int = 0
+    watched: Watched | None = None
+    phases: Phases = field(default_factory=Phases)
+
+
+class Following:
+    def __init__(self, folder: Path, python: str) -> None:
+        self._folder, self._python, self.started_at = folder, python, time.time()
+        self.trainings: list[Watched] = []
+        # Those beyond MOST_TRAININGS, and why watching stopped early.
+        self.left_out = 0
+        self.fault: str | None = None
+        self._processes, self._read = dict[str, _Process](), dict[str, int]()
+        self._counts: dict[str, outlines.Count] = {}
+
+    def read_messages(self) -> None:
+        for name in {file.stem for file in self._folder.iterdir() if file.suffix[1:].isdigit()}:
+            while (file := self._folder / f"{name}.{self._read.get(name, 0)}").exists():
+                self.take(name, pickle.loads(file.read_bytes()))
+                file.unlink()
+                self._read[name] = self._read.get(name, 0) + 1
+
+    def take(self, name: str, message: WatchedSteps) -> None:
+        process = self._processes.setdefault(name, _Process(self.started_at))
+        if message.training != process.number:
+            self._end(process, "script")
+            process.number, process.phases = message.training, Phases()
+            self._begin(process, message.script, message.began_at - process.since)
+        steps = [WatchedStep._make(step) for step in message.steps]
+        for step in steps:
+            step.batches[:] = map(WatchedBatch._make, step.batches)
+        self._add(process, steps, message.script, is_last=False)
+        assert process.watched
+        process.watched.stop_reason, process.watched.out_of_memory = message.stop_reason, message.out_of_memory
+        self.fault = self.fault or message.fault
+        self._start_count(message.script)
+
+    def _add(self, process: _Process, steps: Sequence[WatchedStep], script: WatchedScript, is_last: bool) -> None:
+        assert process.watched
+        alike: list[WatchedStep] = []
+        for step, begins_a_phase in process.phases.split(steps, is_last):
+            if begins_a_phase:
+                process.watched.take(alike)
+                self._close(process, "script")
+                self._begin(process, script, 0)
+                alike = []
+            alike.append(step)
+        process.watched.script = script
+        process.watched.take(alike)
+
+    def _begin(self, process: _Process, script: WatchedScript, start_up_s: float) -> None:
+        device = script.machine.device
+        process.watched = Watched(Timeline(start_up_s), script)
+        if len(self.trainings) == MOST_TRAININGS:
+            self.left_out += 1
+            return
+        process.watched.card = telemetry.Sensors.find(device.uuid) if device.type == "cuda" else None
+        self.trainings.append(process.watched)
+
+    def _close(self, process: _Process, stop_reason: str | None) -> None:
+        assert process.watched
+        process.watched.timeline.add([], is_last=True)
+        process.watched.stop_reason = stop_reason
+        process.since += process.watched.timeline.elapsed_s
+
+    def _end(self, process: _Process, stop_reason: str | None) -> None:
+        if process.watched:
+            self._add(process, [], process.watched.script, is_last=True)
+            self._close(process, stop_reason)
+
+    def _start_count(self, script: WatchedScript) -> None:
+        """While the training goes on, so that the report need not wait. Only a known card has a peak for MFU."""
+        outline = script.model.outline
+        if (
+            outline
+            and outline not in self._counts
+            and len(self._counts) < MOST_COUNTS
+            and cards.of(script.machine.device.name)
+        ):
+            self._counts[outline] = outlines.Count(self._python, self._folder / outline, bool(script.autocast))
+
+    def running(self) -> list[Watched]:
+        return [each.watched for each in self._processes.values() if each.watched and not each.watched.stop_reason]
+
+    def finish(self) -> None:
+        ended_at, reasons = time.time(), {each.stop_reason for each in self.trainings}
+        # When we end the script, its other workers are ended with it.
+        ours = next((reason for reason in ("steps", "max_time") if reason in reasons), None)
+        for process in self._processes.values():
+            assert process.watched
+            self._end(process, process.watched.stop_reason or ours or "killed")
+            if len(self._processes) == 1:
+                process.watched.timeline.spend("other pauses", ended_at - process.since)
+        # A job that is being killed may have only seconds left.
+        deadline = time.monotonic() + (outlines.LONGEST_WAIT_S if None not in reasons else 1)
+        results = {name: count.result(max(0, deadline - time.monotonic())) for name, count in self._counts.items()}
+        for watched in self.trainings:
+            model, failure = watched.script.model, watched.out_of_memory
+            watched.counts = results.get(model.outline or "", model.why_no_outline)
+            if model.outline and failure and failure.memory.shape:
+                file, autocast = self._folder / model.outline, bool(watched.script.autocast)
+                watched.counts = outlines.Count(self._python, file, autocast, failure.memory.shape).result()
+
+
+def follow(folder: Path, python: str, is_running: Callable[[], bool], observer: Observer) -> Following:
+    following, next_line_s, runs = Following(folder, python), FIRST_LINE_S, True
     while runs:
         runs = is_running()  # first, so that its last words are read
-        while (file := folder / f"{count}.json").exists():
-            watched.take(encoding.decode(file.read_bytes()), started_at)
-            file.unlink()
-            count += 1
-        if runs and watched.card:
-            watched.unconfirmed.append((watched.card.read(), watched.card.load()))
-        if runs and time.time() - started_at > next_line_s:
-            observer.notice(_line(watched))
+        following.read_messages()
+        for watched in following.running() if runs else ():
+            watched.read_sensors()
+        if runs and time.time() - following.started_at > next_line_s:
+            observer.notice(_line(following.trainings))
             next_line_s += min(next_line_s, LONGEST_SILENCE_S)
         time.sleep(POLL_S if runs else 0)
-    if watched.timeline:
-        watched.timeline.add([], is_last=True)
-        watched.timeline.spend("other pauses", time.time() - started_at - watched.timeline.elapsed_s)
-    return watched
+    following.finish()
+    return following
 
 
-def _line(watched: Watched) -> str:
-    if not (watched.timeline and (blocks := watched.timeline.steady()[-10:])):
+def _line(trainings: Sequence[Watched]) -> str:
+    if not (trainings and (blocks := trainings[-1].timeline.steady()[-10:])):
         return "trainspeed: no steady steps yet."
-    latest = sum(blocks[1:], blocks[0])
-    each, waiting = f"{1000 * latest.seconds / latest.steps:,.1f} ms each", latest.wait_s / latest.seconds
-    return f"trainspeed: {watched.timeline.steps:,} steps, lately {each}, {waiting:.0%} of it waiting for data."
-
-
-def _precision(script: WatchedScript) -> dict[str, Any]:
-    if script.weight_dtype in (BF16.name, FP16.name):
-        return {"precision": script.autocast or script.weight_dtype, "autocast_too": bool(script.autocast) or None}
-    return {"precision": script.autocast or precision_without_autocast(script.machine, script.setup).name}
-
-
-def _batch(timeline: Timeline, given: int | None) -> tuple[dict[str, Any], float | None]:
-    """The columns, and the mean number of samples in one device's step."""
-    if given:
-        return {"batch_size": given}, given
-    if None in timeline.samples or not (batches := timeline.batches.most_common(1)[0][0]):
-        return {}, None
-    mean = sum((samples or 0) * steps for samples, steps in timeline.samples.items()) / timeline.samples.total()
-    commonest, steps = timeline.samples.most_common(1)[0]
-    usual = commonest if commonest and steps > 0.55 * timeline.samples.total() else mean
-    return {"batch_size": max(1, round(usual / batches)), "accumulation": batches if batches > 1 else None}, mean
-
-
-def _limit(watched: Watched, waiting_share: float) -> dict[str, Any]:
-    assert watched.script
-    busy = median(watched.loads) / 100 if len(watched.loads) >= FEWEST_LOADS else None
-    limit: str | None = None
-    if waiting_share >= DATA_SHARE:
-        limit = "data"
-    elif watched.script.machine.device.type == "cpu":
-        limit = "device"
-    elif busy is not None:
-        limit = "device" if busy >= diagnosis.BUSY_ENOUGH * (1 - waiting_share) else "host"
-    elif watched.script.behind_share is not None and watched.script.autocast != FP16.name:  # A scaler always waits.
-        limit = "device" if watched.script.behind_share > 0.5 else "host"
-    return {"limited_by": limit, "device_busy_share": busy}
-
-
-def _fed_share(watched: Watched, waiting_share: float) -> float:
-    """How much of a step would be left if no batch were ever late.
-
-    After a wait the card also lacks the host's usual lead, which costs a little more. Fed, and with nothing to
-    synchronise them, the two would overlap, and the step would be as long as the slower one's work.
-    """
-    assert watched.timeline and watched.script
-    rest, whole = 1 - waiting_share, sum(watched.timeline.steady(), Block())
-    if len(watched.loads) < FEWEST_LOADS or watched.script.synchronisations or waiting_share < DATA_SHARE:
-        return rest
-    return min(rest, max(0.85 * rest, fmean(watched.loads) / 100, whole.host_s / whole.seconds))
-
-
-def identity(command: Sequence[str]) -> dict[str, str]:
-    """The script's name, and a hash of where it lies: an edited script stays the same one, and a namesake does not."""
-    is_module = command[0] == "-m"
-    place = f"{Path.cwd()} {command[1]}" if is_module else str(Path(command[0]).resolve())
-    name = command[1] if is_module else Path(command[0]).resolve().name
-    return {"model": name, "model_hash": hashlib.sha256(place.encode(errors="replace")).hexdigest()[:16]}
-
-
-def as_run(watched: Watched, names: dict[str, str], config: Config, batch_size: int | None) -> Run:
-    """Of a script with steady steps."""
-    timeline, script = watched.timeline, watched.script
-    assert timeline and script
-    blocks, (batch, mean_samples) = timeline.steady(), _batch(timeline, batch_size)
-    waiting_share = min(0.999, sum(block.wait_s for block in blocks) / sum(block.seconds for block in blocks))
-    settings = {
-        "method": WATCHED_METHOD,
-        "world_size": script.world_size,
-        "threads": script.setup.threads,
-        "optimizer": script.setup.optimizer,
-        "fused_optimizer": script.is_fused,
-        "compile": script.is_compiled,
-        "trainable_params": script.trainable_params,
-        "weight_dtype": script.weight_dtype,
-        "peak_memory_bytes": script.peak_memory_bytes,
-        "workers": script.loader and script.loader.workers,
-        "warmup_steps": timeline.warmup_steps,
-        "stop_reason": watched.stop_reason or "script",
-        **names | batch | _precision(script) | _limit(watched, waiting_share),
-    }
-    machine = script.machine
-    if watched.card:
-        machine = replace(machine, device=replace(machine.device, driver=watched.card.driver()))
-    run = run_record.begun(settings, machine, config)
-    if watched.card and watched.readings:
-        run = run_record.with_telemetry(run, [telemetry.summarise(list(watched.readings), None, watched.card.limits())])
-    run = summary.with_samples(run, timeline.as_samples())
-    step_s = summary.step_time(run.samples).value
-    if run.throughput and mean_samples:  # Batches may differ in size.
-        run = replace(run, throughput=mean_samples * script.world_size / step_s)
-    if script.loader:
-        run = replace(run, data_wait_s=waiting_share * step_s, speedup_if_fed=1 / _fed_share(watched, waiting_share))
-    return run.with_details(
-        wall_s={kind: round(seconds, 4) for kind, seconds in timeline.totals.items()},
-        timeline={
-            "kinds": list(KINDS),
-            "bin_s": timeline.bin_s,
-            "bins": [[round(s, 4) for s in b] for b in timeline.bins],
-        },
-        updates=timeline.steps,
-        skipped_updates=timeline.skipped or None,
-        mixes_loaders=timeline.mixes_loaders or None,
-        left_out_share=round(timeline.left_out_share(), 3),
-    ).sealed()
+    latest, steps = sum(blocks, Block()), trainings[-1].timeline.steps
+    each, waiting = f"{1000 * latest.seconds / latest.work.steps:,.1f} ms each", latest.wait_s / latest.seconds
+    return f"trainspeed: {steps:,} steps, lately {each}, {waiting:.0%} of it waiting for data."

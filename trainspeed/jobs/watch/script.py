@@ -22,8 +22,12 @@ from trainspeed.jobs.launch import ranks
 
 STARTUP = paths.PACKAGE / "worker" / "watch" / "startup"
 
-# Gets the folder that the script writes to, and a test of whether the script still runs.
-Reporter = Callable[[Path, Callable[[], bool]], None]
+# A scheduler may send one of these to every process of a job, to warn it or to end it.
+_WARNINGS = ("SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGALRM", "SIGXCPU")
+SIGNALS = [*ENDINGS, *(getattr(signal, name) for name in _WARNINGS if hasattr(signal, name))]
+
+# Gets the folder that the script writes to, a test of whether the script still runs, and the signals that have come.
+Reporter = Callable[[Path, Callable[[], bool], list[str]], None]
 
 
 def interpreter(python: str | None) -> str:
@@ -40,10 +44,11 @@ def _environment(asked: watch_messages.Watching) -> dict[str, str]:
 
 
 def _report(reporter: Reporter, folder: Path, is_running: Callable[[], bool]) -> None:
-    for number in ENDINGS:  # They are the script's, and its end is ours.
-        signal.signal(number, signal.SIG_IGN)
+    signals: list[str] = []
+    for number in SIGNALS:  # They are the script's, and its end is ours.
+        signal.signal(number, lambda number, _: signals.append(signal.Signals(number).name))
     try:
-        reporter(folder, lambda: is_running() and not (folder / "ended").exists())
+        reporter(folder, lambda: is_running() and not (folder / "ended").exists(), signals)
     except Exception as error:
         print(f"trainspeed cannot report on this script: {error!r}", file=sys.stderr)
     finally:
@@ -79,7 +84,9 @@ def run(command: Sequence[str], asked: watch_messages.Watching, reporter: Report
     """Except on Windows this never returns: the process becomes the script, and so keeps its signals and status."""
     if ranks.is_first_rank():
         asked = replace(asked, folder=tempfile.mkdtemp(prefix="trainspeed-"))
-    environment = _environment(asked)
+    may_end = bool(asked.steps or asked.max_time) and sys.platform != "win32"
+    environment = _environment(replace(asked, script_id=os.getpid() if may_end else None))
+    environment |= {"TRAINSPEED_MAY_END": "1"} if may_end else {}
     sys.stdout.flush()
     if sys.platform == "win32":
         process = subprocess.Popen(command, env=environment)

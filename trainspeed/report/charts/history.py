@@ -25,7 +25,7 @@ def _longest(pools: Sequence[Pool]) -> tuple[list[Row], int]:
     for pool in pools:
         # A watched script stays one case through the changes that it was watched for.
         case = (
-            (pool.key.workload, pool.key.device)
+            (pool.key.workload, pool.key.device, pool.key.variant)
             if pool.key.method == WATCHED_METHOD
             else pool.key._replace(version=None, rewrite_version=None)
         )

@@ -10,7 +10,8 @@ from trainspeed.report import labels
 from trainspeed.report.charts import canvas
 
 # From the bottom up.
-COLOURS = {"step": 0, "data": 5, "restarts": 1, "evaluation": 2, "checkpoints": 3, "other pauses": 6, "start-up": 11}
+COLOURS = {"step": 0, "data": 5, "restarts": 1, "evaluation": 2, "checkpoints": 3, "compiling": 4}
+COLOURS |= {"other pauses": 6, "start-up": 11}
 
 
 def chart(run: Run) -> canvas.Chart:
@@ -37,6 +38,6 @@ def chart(run: Run) -> canvas.Chart:
     steps.set(xlabel=f"Time since the script began ({unit})", ylabel="Steady step (ms)", xlim=(0, total / scale))
     steps.set_ylim(0, 1.2 * max(times))
     steps.grid()
-    figure.legend(loc="outside lower left", ncols=len(COLOURS), columnspacing=1.2)
+    figure.legend(loc="outside lower left", ncols=4, columnspacing=1.2)
     cells = [[kind, units.duration(seconds, 3), f"{seconds / total:.0%}"] for kind, seconds in wall.items() if seconds]
     return canvas.Chart(figure, ["Spent on", "Time", "Share"], cells, (1, 2))

@@ -27,24 +27,6 @@ def warnings(run: Run) -> list[tuple[str, str]]:
     return found
 
 
-def of_watched(run: Run) -> list[tuple[str, str]]:
-    """Our own options are no remedy for someone's script."""
-    found = [(name, f"{flag.meaning}.") for name, flag in flags.among(run.flags).items()]
-    if (share := run.details.get("left_out_share", 0)) >= 0.1:
-        found.append(
-            ("pauses", f"occasional slow steps took {share:.0%} of the training, and are not in the step time.")
-        )
-    if run.details.get("mixes_loaders"):
-        found.append(
-            ("loaders", "each step draws from several loaders. If one is for validation, that is in the step time.")
-        )
-    if run.device_type not in ("cpu", "cuda") and run.limited_by == "data":
-        found.append(
-            ("data", "on this device all time in the loader counts as waiting, though the device may still be busy.")
-        )
-    return found
-
-
 def thop_note(run: Run) -> str | None:
     if not run.macs or run.macs_thop is None or abs(run.macs_thop / run.macs - 1) <= THOP_TOLERANCE:
         return None

@@ -11,7 +11,7 @@ from trainspeed.compare.estimates import CAVEATS
 from trainspeed.compare.neighbours import Neighbours
 from trainspeed.compare.pooling import Pool
 from trainspeed.jobs.measuring.telemetry import is_lowered
-from trainspeed.record import OWN_METHOD, Run
+from trainspeed.record import OWN_METHOD, WATCHED_METHOD, Run
 from trainspeed.report import labels
 from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.stats import Estimate
@@ -48,7 +48,7 @@ def _causes(run: Run, others: list[Pool], slower: bool) -> str:
 
 def _same_card(run: Run, pools: list[Pool], speed: float) -> Iterator[tuple[str, str]]:
     low, high = min(pool.range[0] for pool in pools), max(pool.range[1] for pool in pools)
-    tokens = run.tokens_per_sample or 1
+    tokens = units.tokens_per_sample(run.row()) or 1
     known = " to ".join(dict.fromkeys(units.number(value * tokens) for value in (low, high)))
     runs = units.count(sum(len(pool.rows) for pool in pools), "run")
     off = speed / low - 1 if speed < low else max(0.0, speed / high - 1)
@@ -63,7 +63,7 @@ def _same_card(run: Run, pools: list[Pool], speed: float) -> Iterator[tuple[str,
 def expectation(run: Run, expected: Estimate, caveats: Sequence[str]) -> Iterator[tuple[str, str]]:
     """For a case that nobody has run on this card."""
     assert run.throughput and expected.low and expected.high
-    tokens, speed = run.tokens_per_sample or 1, run.throughput
+    tokens, speed = units.tokens_per_sample(run.row()) or 1, run.throughput
     span = f"{units.rough(expected.low * tokens)} to {units.rough(expected.high * tokens)}"
     verdict = "within it"
     if not expected.low <= speed <= expected.high:
@@ -89,6 +89,8 @@ def lines(run: Run, near: Neighbours) -> Iterator[tuple[str, str]]:
     for index, other in enumerate(sorted(closest[:MOST_CARDS], key=lambda pool: -pool.throughput)):
         text = f"yours is {units.ratio(speed / other.throughput)} {labels.device(other.row)}"
         yield "" if index else "Other devices", text + _differences(run, other)
+    if run.method == WATCHED_METHOD:  # Our own options are no remedy for someone's script.
+        return
     if near.stock_recipe:
         yield "Against stock", f"{speed / near.stock_recipe.throughput:.2f} x the stock run on this device"
     best = near.best_recipe

@@ -9,7 +9,6 @@ from trainspeed.compare import cards
 from trainspeed.compare.pooling import interval
 from trainspeed.record import WATCHED_METHOD, Run
 from trainspeed.report.text import advice
-from trainspeed.spec.config import option
 from trainspeed.units import count, duration, memory, number, plural, rate, sample
 
 MOST_KINDS = 6
@@ -19,16 +18,28 @@ STOP_REASONS = {
     "steps": "set by --steps",
     "duration": "set by --duration",
     "interrupted": "cut short by Ctrl-C",
-    "script": "until the script ended",
+}
+ENDINGS_OF_A_SCRIPT = {
+    "script": "until the training ended",
+    "steps": "--steps ended the script early",
+    "max_time": "--max-time ended the script early",
+    "interrupted": "until Ctrl-C ended the script",
+    "error": "until the script failed",
+    "oom": "until the script ran out of memory",
+    "killed": "until the script was killed or crashed",
+    "fault": "until watching failed",
 }
 
 
 def _speed(run: Run) -> str:
     if not run.throughput:
-        return "unknown, as no single DataLoader tells its batch size. Give the samples of one step with `watch -b N`"
+        assert run.step_time_s
+        tokens = f"{number(run.tokens_per_s, 4)} tokens/s; " if run.tokens_per_s else ""
+        why = run.details.get("why_no_batch", "its batch size is unknown")
+        return f"{tokens}{number(1 / run.step_time_s, 4)} steps/s. For samples/s, give `watch -b N`: {why}"
     speed = units.speed(run.row())
     if run.ci_low_s and run.ci_high_s:
-        low, high = interval(units.in_tokens(run.row()))
+        low, high = run.details.get("tokens_interval") or interval(units.in_tokens(run.row()))
         speed += f"  ({number(low, 4)} to {number(high, 4)})"
     return speed + (f"; {number(run.throughput, 4)} {rate([run.row()])}" if run.tokens_per_s else "")
 
@@ -54,13 +65,16 @@ def _timing(run: Run) -> Iterator[tuple[str, str]]:
         time += f"  (95%: {duration(run.ci_low_s)} to {duration(run.ci_high_s)}, {scope})"
     yield "Step time", time
     yield "Throughput", _speed(run)
+    if padding := run.details.get("padding_share"):
+        yield "Padding", f"{padding:.0%} of all positions, which the tokens/s leave out"
+    if run.throughput and (overall := run.details.get("overall_throughput", run.throughput)) < 0.98 * run.throughput:
+        yield "With pauses", f"{number(overall, 4)} {rate([run.row()])} from the first step to the last"
     if run.stop_reason == "duration" and run.early_step_time_s and run.sustained_step_time_s:
         early, late = run.early_step_time_s, run.sustained_step_time_s
         yield ("Sustained", f"{duration(late)} in the last third, {duration(early)} early ({late / early - 1:+.1%})")
     blocks = f"{count(run.steps, 'step')} in {count(len(run.samples), 'block')}"
-    ending = STOP_REASONS[run.stop_reason or ""]
-    if run.method == WATCHED_METHOD and run.stop_reason != "script":
-        ending = f"{option(run.stop_reason or '')} ended the script early"
+    ending = (ENDINGS_OF_A_SCRIPT if run.method == WATCHED_METHOD else STOP_REASONS)[run.stop_reason or ""]
+    ending += f", after {signal}" if (signal := run.details.get("signal")) else ""
     yield "Sampled", f"{blocks} after {run.warmup_steps} of warm-up; {ending}"
     if run.first_step_s:
         compiling = f", of which about {duration(run.compile_s, 3)} compiling" if run.compile_s else ""
@@ -96,6 +110,8 @@ def diagnosis(run: Run) -> Iterator[tuple[str, str]]:
         assert run.data_wait_s and run.speedup_if_fed
         waits = f"the device waits {duration(run.data_wait_s, 3)} for it in each step"
         yield "Limited by", f"data: {waits}. Fed at once, it would run {run.speedup_if_fed:.2f} x as fast"
+    elif run.limited_by == "host" and run.device_type == "cpu":
+        yield "Limited by", "the script's own code, outside its model, optimizer and loader"
     elif run.limited_by and run.device_type == "cpu":
         yield "Limited by", "the device, which is the CPU"
     elif run.limited_by:

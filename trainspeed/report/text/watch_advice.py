@@ -8,12 +8,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trainspeed import units
+from trainspeed.jobs.watch import fitting
+from trainspeed.jobs.watch.reporter import Watched
 from trainspeed.record import Run
+from trainspeed.report.text import watch_summary
 from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.precisions import BF16, FP16, PRECISIONS
 from trainspeed.watch_messages import WatchedScript
 
 NOTABLE_SHARE = 0.03
+# Workers fill the cores from this share on, and are idle below that one.
+FULL, IDLE, MOST_WORKERS_PER_CORE = 0.75, 0.5, 8
+# Some padding comes with any text. A second shape, and then an epoch's short last batch, each compile once more.
+NOTABLE_PADDING, USUAL_RECOMPILES = 0.25, 2
 
 
 class Advice(NamedTuple):
@@ -39,18 +46,26 @@ def _copies(script: WatchedScript) -> list[str]:
 Found = Iterator[tuple[float, str, str | None]]
 
 
-def _workers(run: Run, script: WatchedScript) -> Found:
+def _workers(run: Run, watched: Watched) -> Found:
+    script = watched.script
     if (loader := script.loader) and run.speedup_if_fed and run.limited_by == "data":
-        cores = script.machine.host.cores or 1
+        cores, busy = script.machine.host.cores or 1, watched.workers.busy_share()
         # Without workers, loading and the step take turns. With them, the workers set the pace.
         needed = math.ceil(loader.workers * run.speedup_if_fed if loader.workers else run.speedup_if_fed - 1) + 1
-        text = f"With num_workers={loader.workers} the loader cannot keep up. Try num_workers={min(needed, cores)}."
-        if loader.workers >= cores:
+        most = cores if busy is None else math.floor(cores / max(busy, 1 / MOST_WORKERS_PER_CORE))
+        text = f"With num_workers={loader.workers} the loader cannot keep up."
+        if busy is not None and busy * loader.workers >= FULL * cores:
             text = f"Its workers already fill {units.count(cores, 'core')}. Make samples cheaper to read and prepare."
+        elif busy is not None and busy < IDLE:
+            text += f" Its workers are idle {1 - busy:.0%} of the time, as on slow storage, so more of them help."
+            text += f" Try num_workers={min(needed, most)}."
+        elif most > loader.workers:
+            text += f" Try num_workers={min(needed, most)}."
         yield 1 + (1 - 1 / run.speedup_if_fed), text, loader.place
 
 
-def _persistent_workers(run: Run, script: WatchedScript) -> Found:
+def _persistent_workers(run: Run, watched: Watched) -> Found:
+    script = watched.script
     if (loader := script.loader) and run.speedup_if_fed and loader.workers and not loader.is_persistent:
         wall = run.details["wall_s"]
         if (share := wall["restarts"] / (sum(wall.values()) - wall["start-up"])) >= NOTABLE_SHARE:
@@ -58,7 +73,8 @@ def _persistent_workers(run: Run, script: WatchedScript) -> Found:
             yield share, text, loader.place
 
 
-def _pin_memory(run: Run, script: WatchedScript) -> Found:
+def _pin_memory(run: Run, watched: Watched) -> Found:
+    script = watched.script
     if not (loader := script.loader) or not run.speedup_if_fed or loader.pins_memory:
         return
     if copies := _copies(script):
@@ -69,12 +85,14 @@ def _pin_memory(run: Run, script: WatchedScript) -> Found:
         yield 0.04, "Batches are not pinned, which slows their copying. Add pin_memory=True.", loader.place
 
 
-def _non_blocking(run: Run, script: WatchedScript) -> Found:
+def _non_blocking(run: Run, watched: Watched) -> Found:
+    script = watched.script
     if script.loader and run.speedup_if_fed and script.loader.pins_memory and (copies := _copies(script)):
         yield 0.05, "The host waits for this copy in every step. Add non_blocking=True.", copies[0]
 
 
-def _mixed_precision(run: Run, script: WatchedScript) -> Found:
+def _mixed_precision(run: Run, watched: Watched) -> Found:
+    script = watched.script
     if (
         run.device_type != "cpu"
         and (half := script.machine.device.half)
@@ -83,27 +101,125 @@ def _mixed_precision(run: Run, script: WatchedScript) -> Found:
         scaler = ", with a GradScaler" if PRECISIONS[half].scales_loss else ""
         autocast = f'torch.autocast("{run.device_type}", torch.{PRECISIONS[half].autocast})'
         text = f"No mixed precision. Put the forward pass and the loss, before this line, under {autocast}{scaler}."
-        yield 0.01 if run.limited_by == "host" else 0.4, text, script.backward_place
+        yield 0.01 if run.limited_by == "host" else 0.4, text, script.places.get("backward")
 
 
-def _synchronisation(run: Run, script: WatchedScript) -> Found:
+def _synchronisation(run: Run, watched: Watched) -> Found:
+    script = watched.script
     for place in script.synchronisations:
         if run.device_type != "cpu" and not _is_copy(place):
             text = "The host waits for the card here in every step. Keep the value there, and read it now and then."
             yield max(0.03, 1 - (run.device_busy_share or 0.9)), text, place
 
 
-def _fused(run: Run, script: WatchedScript) -> Found:
+def _fused(run: Run, watched: Watched) -> Found:
+    script = watched.script
     can_fuse = all(name in OPTIMIZERS and OPTIMIZERS[name].can_fuse for name in (run.optimizer or "").split("+"))
     if can_fuse and not script.is_fused and run.device_type == "cuda":
         worth = 0.1 if run.limited_by == "host" else 0.02
-        yield worth, "The optimizer is not fused. Add fused=True.", script.optimizer_place
+        yield worth, "The optimizer is not fused. Add fused=True.", script.places.get("optimizer")
 
 
-def _host(run: Run, script: WatchedScript) -> Found:
-    if run.device_type != "cpu" and run.limited_by == "host":
+def _host(run: Run, watched: Watched) -> Found:
+    script = watched.script
+    outside = sum(line["share"] for line in watch_summary.outside(run, watched))
+    if run.device_type != "cpu" and run.limited_by == "host" and outside < 0.25:
         compiling = "" if script.is_compiled else ', or torch.compile(model, mode="reduce-overhead")'
         yield 0.3, f"The card finishes work faster than Python issues it. Try a larger batch{compiling}.", None
+
+
+def _padding(run: Run, watched: Watched) -> Found:
+    if (share := run.details.get("padding_share", 0)) >= NOTABLE_PADDING:
+        text = (
+            f"Padding is {share:.0%} of what the model computes. Group sequences of like length into batches, or pack "
+            f"them, for up to {1 / (1 - share):.1f} x the tokens/s."
+        )
+        loader = watched.script.loader
+        yield share, text, (loader and loader.place) or watched.script.places.get("model")
+
+
+def _shares(watched: Watched, kind: str) -> Iterator[tuple[float, str | None]]:
+    """Of the steady steps, at each place."""
+    steady_s = sum(block.seconds for block in watched.timeline.steady())
+    return ((seconds / steady_s, place) for (each, place), seconds in watched.timeline.spent.items() if each == kind)
+
+
+def _anomaly_detection(run: Run, watched: Watched) -> Found:
+    for share, place in _shares(watched, "anomaly"):
+        text = (
+            f"Anomaly detection is on. Its stack traces alone take {share:.1%} of a step, and its checks for NaN come "
+            "on top. Turn it on only to look for a fault."
+        )
+        yield 2 * share, text, place
+
+
+def _garbage_collection(run: Run, watched: Watched) -> Found:
+    for kind in ("gc.collect", "empty_cache"):
+        for share, place in _shares(watched, kind):
+            # A card that has work queued goes on with it meanwhile.
+            lost = min(share, 1 - (run.device_busy_share or 0))
+            if lost >= NOTABLE_SHARE:
+                yield lost, f"{kind}() takes {lost:.0%} of a step. Take it out of the loop, or call it seldom.", place
+
+
+def _recompiling(run: Run, watched: Watched) -> Found:
+    timeline = watched.timeline
+    if timeline.recompiles > USUAL_RECOMPILES and (share := timeline.recompiling_s / timeline.whole.seconds) >= 0.01:
+        remedy = "Give it dynamic=True, or pad to a few shapes"
+        if len(timeline.sizes.shapes) < 2:
+            remedy = "Set TORCH_LOGS=recompiles to see why"
+        lost = f"{units.duration(timeline.recompiling_s, 3)}, {share:.0%} of the training"
+        text = f"It was compiled again in {timeline.recompiles} steps, which took {lost}. {remedy}."
+        yield share, text, watched.script.places.get("compile")
+
+
+def _memory_growth(run: Run, watched: Watched) -> Found:
+    for growth in watched.script.growth:
+        text = (
+            f"The {'card' if growth.on_card else 'host'}'s memory grows by {units.memory(growth.bytes_per_step)} a step"
+        )
+        if growth.holder:
+            text += f", and `{growth.holder}` holds on to it. Keep a number from .item(), or clear it now and then."
+        else:
+            text += ". Look for a list, a cache or a sum of losses that keeps tensors from step to step."
+        yield 2, text, growth.place
+
+
+def _out_of_memory(run: Run, watched: Watched) -> Found:
+    assert watched.out_of_memory
+    script, had = watched.script, watched.out_of_memory.samples
+    half = PRECISIONS[script.machine.device.half or BF16.name].autocast
+    model, loader = script.places.get("model"), script.loader and script.loader.place
+    remedies = {
+        "allocator": ("Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, as the free memory lay in gaps", None),
+        "fused": ("Add fused=True, which updates without a copy of the weights", script.places.get("optimizer")),
+        "smaller_batch": ("", loader or model),
+        "mixed_precision": (
+            f'Put the model and its loss under torch.autocast("{run.device_type}", torch.{half})',
+            model,
+        ),
+        "checkpointing": (
+            "Checkpoint the model's blocks, with torch.utils.checkpoint or gradient_checkpointing",
+            model,
+        ),
+    }
+    for index, change in enumerate(fitting.changes(watched)):
+        worth = 1.9 - index / 10
+        if change.name == "smaller_state":
+            text = (
+                f"Weights, gradients and optimizer state alone need about {units.memory(change.need_bytes or 0)}. "
+                "Train adapters (LoRA), use 16-bit weights or an 8-bit optimizer, or shard over several cards."
+            )
+            yield worth, text, script.places.get("optimizer")
+            continue
+        remedy, place = remedies[change.name]
+        if change.samples and had and change.samples < had:
+            smaller = (
+                f"a batch of {change.samples}, and accumulate {had // change.samples} of them for each present one"
+            )
+            remedy = f"{remedy}. With that, use {smaller}" if remedy else f"Use {smaller}"
+        need = f"That should need about {units.memory(change.need_bytes)}" if change.need_bytes else None
+        yield worth, f"{remedy or 'Use a smaller batch'}. {need or 'How small it must be could not be counted'}.", place
 
 
 # By the name that --json gives.
@@ -116,12 +232,20 @@ PIECES = {
     "synchronisation": _synchronisation,
     "fused": _fused,
     "host": _host,
+    "padding": _padding,
+    "anomaly_detection": _anomaly_detection,
+    "garbage_collection": _garbage_collection,
+    "recompiling": _recompiling,
+    "memory_growth": _memory_growth,
 }
+# A script that does not fit has no use for speed yet.
+PIECES_AFTER_OUT_OF_MEMORY = {"memory_growth": _memory_growth, "out_of_memory": _out_of_memory}
 
 
-def advise(run: Run, script: WatchedScript) -> list[Advice]:
+def advise(run: Run, watched: Watched) -> list[Advice]:
     """The most valuable first."""
+    pieces = PIECES_AFTER_OUT_OF_MEMORY if watched.out_of_memory else PIECES
     found = [
-        Advice(worth, name, text, place) for name, find in PIECES.items() for worth, text, place in find(run, script)
+        Advice(worth, name, text, place) for name, find in pieces.items() for worth, text, place in find(run, watched)
     ]
     return sorted(found, key=lambda advice: -advice.worth)

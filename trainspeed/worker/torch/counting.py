@@ -29,7 +29,7 @@ from trainspeed.worker.torch.shapes_only import META, shapes_only, tensors_in
 
 
 @contextlib.contextmanager
-def _visible_arithmetic(model: nn.Module) -> Iterator[None]:
+def visible_arithmetic(model: nn.Module) -> Iterator[None]:
     """Turns off the fused attention and recurrent kernels, which cannot be seen into."""
     is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
     libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn] if is_recurrent else []
@@ -159,7 +159,7 @@ def _count(file: ModelFile, request: Inspect, size: int, device: torch.device, s
         trial = Trial(file, request, size, device, samples)
     trial.watch_layers()
     flop_counter, of_model = FlopCounter(), list[int]()
-    with _visible_arithmetic(trial.model):
+    with visible_arithmetic(trial.model):
         with flop_counter, flop_counter.naming_triton_kernels():
             loss = trial.forward(after_model=lambda: of_model.append(flop_counter.macs()))
             if file.ref.size:  # The registry's models are spared the time of a backward pass.

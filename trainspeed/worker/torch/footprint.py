@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -132,17 +132,25 @@ def _followed(request: FindFootprint, counts: Counts, device: torch.device, samp
         trial.forward()
     if request.checkpointing:
         checkpoint_blocks(trial.model)
+    found = followed(trial.model, trial.forward, counts, request.autocast, device, samples)
+    return found if trial.trains else replace(found, trained_bytes=0)
+
+
+def followed(
+    model: nn.Module, forward: Callable[[], Any], counts: Counts, autocast: bool, device: torch.device, samples: int
+) -> Footprint:
+    """`forward` returns the loss of so many samples."""
     with contextlib.ExitStack() as stack:
-        memory = stack.enter_context(_Memory(trial.model))
+        memory = stack.enter_context(_Memory(model))
         if device == META:
             stack.enter_context(_fused_inner_attention())
-        stack.enter_context(_LikeCuda(request.autocast, device == META))
-        loss = trial.forward()
+        stack.enter_context(_LikeCuda(autocast, device == META))
+        loss = forward()
         if isinstance(loss, Tensor) and loss.requires_grad:
             # Called directly, as `backward()` would leave the mode, which blocks that run again still need.
             engine: Any = torch.autograd.Variable._execution_engine
             engine.run_backward((loss,), (torch.ones_like(loss),), False, False, (), True, True)
-    weights, flops = list(trial.model.parameters()), counts.flops_per_sample or 0
+    weights, flops = list(model.parameters()), counts.flops_per_sample or 0
     return Footprint(
         **{
             f"{kind}_flops": round(flops * counts.shares.get(kind, 0))
@@ -151,8 +159,8 @@ def _followed(request: FindFootprint, counts: Counts, device: torch.device, samp
         traffic_bytes=memory.traffic // samples,
         held_bytes=memory.at_peak[True] // samples,
         held_once_bytes=memory.at_peak[False],
-        weight_bytes=sum(tensor.nbytes for tensor in (*weights, *trial.model.buffers())),
-        trained_bytes=sum(weight.nbytes for weight in weights if weight.requires_grad and trial.trains),
+        weight_bytes=sum(tensor.nbytes for tensor in (*weights, *model.buffers())),
+        trained_bytes=sum(weight.nbytes for weight in weights if weight.requires_grad),
         operations=memory.operations,
     )
 

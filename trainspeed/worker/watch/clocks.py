@@ -2,33 +2,16 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 import torch
 
 
-class HostClock:
-    """For the CPU, whose work is done when the call returns, and for devices whose own clock we do not read."""
-
-    def mark(self) -> Any:
-        return time.perf_counter()
-
-    def has_passed(self, mark: Any) -> bool:
-        return True
-
-    def is_paused(self) -> bool:
-        return False
-
-    def refresh(self) -> None:
-        pass
-
-
-class CudaClock(HostClock):
+class CudaClock:
     """A mark is an event, which the card stamps when it has done all that was issued before it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._spare = device, list[Any]()
+        self.device, self._spare = device, list[Any]()
         self.refresh()
 
     def mark(self) -> Any:
@@ -51,4 +34,4 @@ class CudaClock(HostClock):
 
     def refresh(self) -> None:
         """Looking the stream up costs more than a mark does, so it is done only now and then."""
-        self._stream = torch.cuda.current_stream(self._device)
+        self._stream = torch.cuda.current_stream(self.device)

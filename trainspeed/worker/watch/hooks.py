@@ -1,65 +1,59 @@
-"""The few places where we listen to PyTorch. A fault in any of ours ends the watching, and never the training."""
+"""The places where we listen to PyTorch. A fault in any of ours ends the watching, and never the training.
+
+Each of our wrappers takes itself out of the traceback of an error, which then reads as it does under `python`.
+"""
 
 from __future__ import annotations
 
 import atexit
 import ctypes
 import functools
+import gc  # noqa: F401 (A built-in module can be listened to only once it is imported.)
+import multiprocessing
+import multiprocessing.queues
 import os
 import sys
 import time
-from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.jit import _builtins
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves
-from torch.utils.data import IterableDataset
-from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+from torch.utils.data import DataLoader
 
 from trainspeed import encoding, watch_messages
+from trainspeed.watch_messages import BACKWARD, FORWARD
 from trainspeed.worker import faults
-from trainspeed.worker.torch import precision
-from trainspeed.worker.watch import places
-from trainspeed.worker.watch.watcher import LOOKED_AT, Watcher
+from trainspeed.worker.watch import loaders, places
+from trainspeed.worker.watch.training import Settings
+from trainspeed.worker.watch.watcher import Watcher
 
-
-class _Loading:
-    """Kept on a DataLoader's iterator."""
-
-    def __init__(self) -> None:
-        # Workers are given their indices ahead of time, and deliver in the same order.
-        self.sizes: deque[int | None] = deque(maxlen=4096)
-        self.loader: tuple[int, watch_messages.WatchedLoader] | None = None
-        self.is_fresh = True
-        # Whether the number of indices is the number of samples, whether it is at most that, and whether a batch's
-        # first dimension has been seen to count its samples.
-        self.is_exact = self.is_bounded = self.has_samples_first = False
-
-    def samples_in(self, batch: Any) -> int | None:
-        indices = self.sizes.popleft() if self.sizes else None
-        if self.is_exact or indices is None:
-            return indices
-        first = next((leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dim()), None)
-        length = None if first is None else len(first)
-        self.has_samples_first = self.has_samples_first or length == indices
-        if self.is_bounded:  # A stream's last batch may be short.
-            return min(indices, length) if length and self.has_samples_first else indices
-        return indices if length == indices else None
-
-
-def _loading(iterator: Any) -> _Loading:
-    try:
-        return iterator._trainspeed
-    except AttributeError:
-        iterator._trainspeed = _Loading()
-        return iterator._trainspeed
+# The functions that we time, by their module, with what their time counts as.
+TIMED = {
+    "torch": {"save": "checkpoints"},
+    "safetensors.torch": {"save_file": "checkpoints"},
+    "torch.distributed.checkpoint.state_dict_saver": dict.fromkeys(
+        ["save", "async_save", "save_state_dict"], "checkpoints"
+    ),
+    "gc": {"collect": "gc.collect"},
+    "torch.cuda": {"empty_cache": "empty_cache"},
+    "torch.mps": {"empty_cache": "empty_cache"},
+    "torch.xpu": {"empty_cache": "empty_cache"},
+}
+# Calls the function with the module of that name, once that has been imported.
+AfterImport = Callable[[str, Callable[[Any], None]], None]
 
 
 class Hooks:
     def __init__(self, asked: watch_messages.Watching) -> None:
-        self.watcher, self.is_on = Watcher(asked), True
+        self.asked, self.settings, self.is_on = asked, Settings(), True
+        self.watcher = Watcher(asked, self.settings, self.listen_to_exits)
+        self._wrappers: set[Any] = set()
+        self._listens_to_exits = self._times_traces = False
 
     def safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
         if not self.is_on:
@@ -67,28 +61,22 @@ class Hooks:
         try:
             return action(*arguments)
         except Exception as error:
-            self.finish(faults.one_line(error))
+            self.finish(fault=faults.one_line(error))
             return None
 
     def start_afresh(self) -> None:
         """In a forked child. The parent's watcher is kept, since freeing its CUDA events here would abort the child."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.watcher))  # even as the interpreter ends
-        self.watcher = Watcher(self.watcher.asked)
+        self.watcher = Watcher(self.asked, self.settings, self.listen_to_exits)
 
-    def stay_uncompiled(self, _: Any) -> None:
-        """A script may compile its whole step, and our part must stay outside that. The guard costs others too much."""
-        if "safely" not in vars(self):
-            self.safely = torch._disable_dynamo(functools.partial(Hooks.safely, self))  # type: ignore[method-assign]
+    # Putting ourselves between the script and a function.
 
-    def finish(self, fault: str | None = None) -> None:
-        if not self.is_on:
-            return
-        self.is_on = False
-        try:
-            self.watcher.finish(fault)
-        except Exception as error:
-            if os.path.isdir(self.watcher.asked.folder or ""):
-                print(f"trainspeed has stopped watching: {fault or faults.one_line(error)}.", file=sys.stderr)
+    def replace(self, owner: Any, name: str, wrapper: Any) -> None:
+        """TorchScript knows a few functions by their identity, and must know our wrapper as the same one."""
+        if operator := _builtins._find_builtin(getattr(owner, name)):
+            _builtins._register_builtin(wrapper, operator)
+        self._wrappers.add(wrapper.__code__)
+        setattr(owner, name, wrapper)
 
     def around(
         self, owner: Any, name: str, before: Callable[..., Any] | None, after: Callable[..., Any] | None
@@ -98,36 +86,149 @@ class Hooks:
 
         @functools.wraps(original)
         def listening(*arguments: Any, **keywords: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(*arguments, **keywords)
             first = arguments[0] if arguments else None
             noted = before and self.safely(before, first)
-            result = original(*arguments, **keywords)
+            try:
+                result = original(*arguments, **keywords)
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
             if after:
                 self.safely(after, first, noted, result)
             return result
 
-        setattr(owner, name, listening)
+        self.replace(owner, name, listening)
 
-    def at_first(self, owner: Any, name: str, before: Callable[..., Any]) -> None:
-        """Listens during the first steps only, and then costs nothing."""
+    def time_calls(self, module: Any) -> None:
+        def before(_: Any) -> float | None:
+            return perf_counter() if self.watcher.is_own_thread() and not self.watcher.is_inside else None
 
-        def listen(first: Any) -> None:
-            before(first)
-            if self.watcher.steps >= LOOKED_AT.start and getattr(owner, name) is ours:
-                setattr(owner, name, original)
+        def after(kind: str, _: Any, started: float | None, __: Any) -> None:
+            if started is not None:
+                self.watcher.spend_since(kind, places.current() or places.current(in_libraries=True), started)
 
-        original = getattr(owner, name)
-        self.around(owner, name, listen, None)
-        ours = getattr(owner, name)
+        for name, kind in TIMED[module.__name__].items():
+            if hasattr(module, name):
+                original = getattr(module, name)
+                self.around(module, name, before, functools.partial(after, kind))
+                # Pickle looks a function up where it was defined, when a script calls it in another process.
+                if getattr(home := sys.modules.get(original.__module__), name, None) is original:
+                    setattr(home, name, getattr(module, name))
+
+    # The compiler.
+
+    def stay_uncompiled(self, _: Any) -> None:
+        """A script may compile its whole step, and our part must stay outside that. The guard costs others too much."""
+        self.settings.note_place("compile")
+        if not self.settings.graphs:
+            from torch._dynamo import eval_frame, utils
+
+            for code in self._wrappers:
+                eval_frame.skip_code(code)
+            self.safely = torch._disable_dynamo(functools.partial(Hooks.safely, self))  # type: ignore[method-assign]
+            self.settings.graphs = lambda: utils.counters.get("stats", {}).get("unique_graphs", 0)  # type: ignore[call-overload]
+
+    def note_autocast(self, context: Any) -> None:
+        if context._enabled and torch.is_grad_enabled():
+            self.settings.autocast[context.device] = context.fast_dtype, time.time()
+
+    # Models and their backward passes. These are written out, as they run in every step.
+
+    def listen_to_models(self) -> None:
+        """A hook would be saved, copied, scripted and compiled with the model. This leaves the model as it is."""
+        call = nn.Module.__call__
+
+        @functools.wraps(call)
+        def calling(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+            if is_dynamo_compiling():
+                return call(module, *arguments, **keywords)
+            watcher, started = self.watcher, None
+            if not watcher.is_inside:
+                started = self.safely(watcher.calling, module, (arguments, keywords))
+            elif watcher.models.listens_to_layers:
+                self.safely(watcher.models.calling_layer, module, arguments)
+            try:
+                result = call(module, *arguments, **keywords)
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                if started:
+                    self.safely(watcher.failed, error, FORWARD, module, (arguments, keywords))
+                raise
+            finally:
+                if started:
+                    watcher.is_inside = False
+                    watcher.training_s += perf_counter() - started
+            if started and watcher.models.is_looking:
+                self.safely(watcher.called, result)
+            return result
+
+        self.replace(nn.Module, "__call__", calling)
+
+    def listen_to_backward(self) -> None:
+        """Under `backward` and `grad` alike. TorchScript and tensor subclasses know those two by their identity."""
+        run = torch.autograd._engine_run_backward
+
+        @functools.wraps(run)
+        def running(*arguments: Any, **keywords: Any) -> Any:
+            watcher, accumulates = self.watcher, keywords.get("accumulate_grad", True)
+            started = None if is_dynamo_compiling() else self.safely(watcher.before_backward, accumulates, self.safely)
+            try:
+                result = run(*arguments, **keywords)
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                if started:
+                    self.safely(watcher.failed, error, BACKWARD)
+                raise
+            finally:
+                if started:
+                    watcher.is_inside = False
+                    watcher.training_s += perf_counter() - started[0]
+                    for hook in started[1]:
+                        hook.remove()
+            if started and (watcher.depth or watcher.models.is_looking):
+                self.safely(watcher.after_backward, accumulates)
+            return result
+
+        self.replace(torch.autograd, "_engine_run_backward", running)
+
+    def note_replay(self, _: Any) -> None:
+        self.watcher.activity += 1
+
+    def note_anomaly_mode(self, *_: Any) -> None:
+        """In that mode PyTorch records a stack trace for every operation. That part of its cost can be timed."""
+        if not torch.is_anomaly_enabled():
+            return
+        self.settings.note_place("anomaly")
+        if self._times_traces:
+            return
+        self._times_traces, format_stack = True, torch.fx.traceback.format_stack
+
+        @functools.wraps(format_stack)
+        def timing() -> list[str]:
+            started = perf_counter()
+            lines = [line for line in format_stack() if places.OURS not in line]
+            self.safely(self.watcher.spend, "anomaly", self.settings.places["anomaly"], perf_counter() - started)
+            return lines
+
+        self.replace(torch.fx.traceback, "format_stack", timing)
 
     # Optimizers.
 
-    def before_update(self, *_: Any) -> None:
-        self.safely(self.watcher.updating)
+    def note_optimizer(self, optimizer: Any, *_: Any) -> None:
+        self.watcher.post_if_trained()
+        self.watcher.optimizers.made(optimizer)
+
+    def before_update(self, _: Any, arguments: Any, keywords: Any) -> None:
+        closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
+        self.safely(self.watcher.updating, closure is not None)
 
     def after_update(self, optimizer: Any, *_: Any) -> None:
         if self.safely(self.watcher.updated, optimizer):
-            self.safely(self.finish)
-            raise SystemExit(0)
+            self.finish()
+            if self.watcher.ending.can_end():
+                self.watcher.ending.end()
 
     def listen_to_scalers(self) -> None:
         scaled_step = torch.amp.GradScaler.step
@@ -139,82 +240,69 @@ class Hooks:
             self.safely(self.watcher.scaled, optimizer)
             return result
 
-        torch.amp.GradScaler.step = recording_skips  # type: ignore
+        self.replace(torch.amp.GradScaler, "step", recording_skips)
 
-    def note_place(self, made: Any) -> None:
-        self.watcher.places[made] = places.current()
+    # The end.
 
-    def note_backward(self, _: Any) -> None:
-        self.watcher.backward_place = places.current()
+    def listen_to_exits(self) -> None:
+        """Once a process trains. A forked one ends without `atexit`, and a pool's worker is killed after its result."""
 
-    def note_autocast(self, context: Any) -> None:
-        if context._enabled:
-            self.watcher.autocast[context.device] = precision.NAMES.get(context.fast_dtype)
+        def exiting(status: Any) -> None:
+            self.finish("error" if status else "script")
 
-    # Loaders.
+        def answering(_: Any) -> None:
+            caller = places.calling_module()
+            if caller in ("multiprocessing.pool", "concurrent.futures.process") and self.watcher.is_own_thread():
+                self.watcher.flush("script")
 
-    def after_iter(self, loader: Any, started: float, iterator: Any) -> None:
-        facts = (
-            loader.num_workers,
-            bool(loader.pin_memory),
-            bool(loader.persistent_workers),
-            self.watcher.places.get(loader),
-        )
-        loading = _loading(iterator)
-        loading.loader, loading.is_fresh = (id(loader), watch_messages.WatchedLoader(*facts)), True
-        loading.is_bounded = loader.batch_sampler is not None
-        loading.is_exact = loading.is_bounded and not isinstance(loader.dataset, IterableDataset)
-        self.watcher.restarted(id(loader), time.perf_counter() - started)
+        if not self._listens_to_exits:
+            self._listens_to_exits = True
+            self.around(os, "_exit", exiting, None)
+            if multiprocessing.parent_process():
+                self.around(multiprocessing.queues.SimpleQueue, "put", answering, None)
 
-    def listen_to_batches(self) -> None:
-        """Written out, without `around`: these run in every step, where each call counts."""
-        next_index, next_batch = _BaseDataLoaderIter._next_index, _BaseDataLoaderIter.__next__
+    def at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if error is not None and not self.watcher.out_of_memory:
+            self.safely(self.watcher.failed, error, None)
+        self.finish("script" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "error")
 
-        @functools.wraps(next_index)
-        def recording_size(iterator: Any) -> Any:
-            index = next_index(iterator)
-            if loading := getattr(iterator, "_trainspeed", None):
-                loading.sizes.append(len(index) if isinstance(index, (list, tuple)) else None)
-            return index
-
-        @functools.wraps(next_batch)
-        def timing(iterator: Any) -> Any:
-            started = self.safely(self.watcher.fetching)
-            batch = next_batch(iterator)
-            self.safely(self.after_batch, iterator, started, batch)
-            return batch
-
-        _BaseDataLoaderIter._next_index, _BaseDataLoaderIter.__next__ = recording_size, timing  # type: ignore
-
-    def after_batch(self, iterator: Any, started: tuple[Any, float], batch: Any) -> None:
-        loading, seconds = getattr(iterator, "_trainspeed", None), time.perf_counter() - started[1]
-        if not (loading and loading.loader):
+    def finish(self, stop_reason: str = "script", fault: str | None = None) -> None:
+        if not self.is_on:
             return
-        self.watcher.fetched(loading.loader, loading.samples_in(batch), started[0], seconds)
-        if loading.is_fresh:
-            loading.is_fresh = False
-            self.watcher.restarted(loading.loader[0], seconds)
+        self.is_on = False
+        try:
+            self.watcher.stop()
+            if fault:
+                self.watcher.give_up(fault)
+            else:
+                self.watcher.flush(stop_reason)
+        except Exception as error:
+            if os.path.isdir(self.asked.folder or ""):
+                print(f"trainspeed has stopped watching: {fault or faults.one_line(error)}.", file=sys.stderr)
 
 
-def install(asked: str) -> None:
+def install(asked: str, after_import: AfterImport) -> None:
     hooks = Hooks(encoding.decode(asked))
-
-    def now(_: Any) -> float:
-        return time.perf_counter()
-
     register_optimizer_step_pre_hook(hooks.before_update)
     register_optimizer_step_post_hook(hooks.after_update)
-    hooks.around(torch, "compile", hooks.stay_uncompiled, None)
+    hooks.around(torch.optim.Optimizer, "__init__", None, hooks.note_optimizer)
     hooks.listen_to_scalers()
-    hooks.around(torch.optim.Optimizer, "__init__", hooks.note_place, None)
-    hooks.at_first(torch.autograd, "backward", hooks.note_backward)
-    hooks.at_first(torch.autocast, "__enter__", hooks.note_autocast)
-    hooks.around(torch, "save", now, lambda _, started, __: hooks.watcher.saved(time.perf_counter() - started))
-    torch.serialization.save = torch.save  # Pickle looks it up there, when a script saves in another process.
-    hooks.around(DataLoader, "__init__", hooks.note_place, None)
-    hooks.around(DataLoader, "__iter__", now, hooks.after_iter)
-    hooks.around(_BaseDataLoaderIter, "_reset", lambda iterator: _loading(iterator).sizes.clear(), None)
-    hooks.listen_to_batches()
-    atexit.register(hooks.finish)
+    hooks.listen_to_models()
+    hooks.listen_to_backward()
+    hooks.around(torch.cuda.CUDAGraph, "replay", hooks.note_replay, None)
+    hooks.around(torch, "compile", hooks.stay_uncompiled, None)
+    hooks.around(torch.autocast, "__enter__", hooks.note_autocast, None)
+    hooks.around(torch.autograd.set_detect_anomaly, "__init__", None, hooks.note_anomaly_mode)
+    hooks.around(torch.autograd.detect_anomaly, "__enter__", None, hooks.note_anomaly_mode)
+    loaders.listen_to_batches(hooks)
+    loaders.listen_to_class(hooks, DataLoader)
+    after_import(
+        "torchdata.stateful_dataloader.stateful_dataloader",
+        lambda module: loaders.listen_to_class(hooks, module.StatefulDataLoader),
+    )
+    for name in TIMED:
+        after_import(name, hooks.time_calls)
+    atexit.register(hooks.at_exit)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=hooks.start_afresh)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 import re
@@ -9,29 +10,51 @@ import sys
 import sysconfig
 import warnings
 from collections import Counter
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 
-OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 STANDARD = sysconfig.get_paths()["stdlib"]
-TORCH = os.path.dirname(torch.__file__)
+TORCH = os.path.dirname(torch.__file__) + os.sep
 SYNCHRONISING = re.compile("called a synchronizing CUDA operation|Synchronization debug mode")
 
 
-def current(*, in_libraries: bool = False) -> str | None:
-    """The innermost line of the user's own, or if asked, of any library but PyTorch."""
-    frame: Any = sys._getframe()
+@functools.lru_cache(maxsize=4096)
+def is_own(file: str, in_libraries: bool = False) -> bool:
+    """Whether the user wrote it, or if asked, whether it is of any library but PyTorch."""
+    if file.startswith((OURS, TORCH, "<")):
+        return False
+    if "site-packages" in file or "dist-packages" in file:
+        return in_libraries
+    return not file.startswith(STANDARD)
+
+
+def own_frames(frame: FrameType | None, in_libraries: bool = False) -> Iterator[FrameType]:
+    """From the innermost outwards."""
     while frame:
-        file = frame.f_code.co_filename
-        is_installed = "site-packages" in file or "dist-packages" in file
-        is_hidden = file.startswith((OURS + os.sep, TORCH + os.sep, "<")) or (
-            file.startswith(STANDARD) and not is_installed
-        )
-        if not is_hidden and (in_libraries or not is_installed):
-            return f"{os.path.basename(file)}:{frame.f_lineno}: {linecache.getline(file, frame.f_lineno).strip()[:100]}"
+        if is_own(frame.f_code.co_filename, in_libraries):
+            yield frame
         frame = frame.f_back
-    return None
+
+
+def calling_module() -> str | None:
+    """The nearest caller that is neither ours nor PyTorch's."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith((OURS, TORCH)):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") if frame else None
+
+
+def line(file: str, number: int) -> str:
+    return f"{os.path.basename(file)}:{number}: {linecache.getline(file, number).strip()[:100]}"
+
+
+def current(*, in_libraries: bool = False) -> str | None:
+    frame = next(own_frames(sys._getframe(), in_libraries), None)
+    return line(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 class Synchronisations:
@@ -46,7 +69,7 @@ class Synchronisations:
     def _show(self, message: Any, *rest: Any, **keywords: Any) -> None:
         if not SYNCHRONISING.match(str(message)):
             self._show_others(message, *rest, **keywords)
-        elif "called" in str(message) and not rest[1].startswith(TORCH) and (place := current(in_libraries=True)):
+        elif "called" in str(message) and is_own(rest[1], True) and (place := current(in_libraries=True)):
             self._this_step.add(place)
 
     def start(self) -> None:

@@ -1,105 +1,185 @@
-"""Turns the updates and batches of one process into steps, and sends them to the reporter."""
+"""Turns the batches, calls and updates of one process into steps and trainings."""
 
 from __future__ import annotations
 
 import os
-import threading
 import time
-from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor, nn
 
-from trainspeed import encoding, protocol
-from trainspeed.machine import Machine
-from trainspeed.watch_messages import WatchedLoader, WatchedScript, WatchedSteps, Watching
-from trainspeed.worker import host
-from trainspeed.worker.torch import devices, parallel, precision
-from trainspeed.worker.torch.optimizers import name_of
-from trainspeed.worker.watch import places
-from trainspeed.worker.watch.clocks import CudaClock, HostClock
-from trainspeed.worker.watch.lead import Lead
+from trainspeed.watch_messages import EVALUATION, FORWARD, UPDATE, OutOfMemory, WatchedLoader, WatchedSteps, Watching
+from trainspeed.worker import faults
+from trainspeed.worker.torch import parallel
+from trainspeed.worker.watch import models, weights
+from trainspeed.worker.watch.clocks import CudaClock
+from trainspeed.worker.watch.ending import Ending
+from trainspeed.worker.watch.lead import Optimizers
+from trainspeed.worker.watch.outbox import Outbox
+from trainspeed.worker.watch.sampler import Sampler
+from trainspeed.worker.watch.training import Settings, Training
 
 SEND_EVERY_S = 1.0
-# If so many messages lie unread, the reporter has gone.
-MOST_UNREAD = 600
-# The steps in which synchronisations are looked for, and how often an update checks whether the card is behind.
-LOOKED_AT, BEHIND_EVERY = range(4, 8), 32
+# How often an update checks whether the card is behind.
+BEHIND_EVERY = 32
 # Marks on the card cost the host about 0.1 ms a step. So for steps shorter than this, they are made only while the card
 # is behind, when the host has time to spare. While the card keeps up, the host's clock tells the same times.
 SHORT_STEP_S = 0.02
 # More batches than this between two updates are an evaluation, whose waits are of no interest.
 MOST_WAITS = 512
-# In place of a mark, for a wait that the host's clock measures.
-ON_HOST = object()
+MOST_THREAD_CHANGES = 4
 
 
-@dataclass
-class _Interval:
-    """What has happened since the latest update."""
-
-    # For each loader: its batches, and their samples.
-    fetched: dict[int, list[Any]] = field(default_factory=dict)
-    # Two marks on the card for each wait. By the host's clock, the wait is `loading_s`.
-    waits: list[Any] = field(default_factory=list)
-    restart_s: dict[int, float] = field(default_factory=dict)
-    checkpoint_s: float = 0.0
-    loading_s: float = 0.0
+def _is_traced() -> bool:
+    """Then the tensors are stand-ins, or lack a dimension, and asking for their shapes could change the trace."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    )
 
 
 class Watcher:
-    def __init__(self, asked: Watching) -> None:
-        self.asked, self.thread = asked, threading.get_ident()
-        # What the hooks have seen.
-        self.places: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
-        self.autocast: dict[str, str | None] = {}
-        self.backward_place: str | None = None
-        self.depth, self.steps, self._has_updated = 0, 0, False
-        self.stop_reason: str | None = None
-        # The one in use, from the first update on, and the card's own if there is one.
-        self.clock: HostClock | None = None
-        self._card_clock: CudaClock | None = None
-
-        self._interval, self._pending = _Interval(), deque[tuple[HostClock, Any, Any, list[Any], float, list[Any]]]()
+    def __init__(self, asked: Watching, settings: Settings, on_first_step: Callable[[], None]) -> None:
+        self.settings, self._on_first_step = settings, on_first_step
+        self.outbox, self.ending, self.optimizers = Outbox(asked.folder), Ending(asked), Optimizers()
+        outline_path = os.path.join(asked.folder, self.outbox.name) if asked.folder else None
+        self.models = models.Models(self.optimizers.known, outline_path)
+        self.sampler = Sampler(lambda: None if self.is_inside or self._is_updating else self.thread)
+        self.training: Training | None = None
+        # The thread that trains, and whether it is in a model, a backward pass or a loader.
+        self.thread: int | None = None
+        self.is_inside = self._is_updating = False
+        self.steps = self.depth = 0
+        # It counts batches, calls and backward passes. Updates with none of those between them are one update.
+        self.activity, self._has_had_backward, self._has_updated = 0, False, False
+        self.out_of_memory: OutOfMemory | None = None
+        # The card's clock while it is in use, and its mark at the latest update.
+        self._clock: CudaClock | None = None
+        self._mark = self._before_update = None  # type: Any
+        self._is_behind, self._graphs = True, 0
         self._loader: tuple[int, WatchedLoader] | None = None
-        self._lead = Lead()
-        self._optimizers: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
-        self._synchronisations, self._behind, self._before_update = places.Synchronisations(), [0, 0], None
-        self._is_behind, self._host_clock = True, HostClock()
-        self._sent, self._last_step = 0, asked.steps
+        self._loader_samples: int | None = None
+        self._latest_at = self._first_call_at = self._update_from = self._due_at = perf_counter()
+        self._before_closure: int | None = None
+        # When the latest timed call began, and how long it took.
+        self._timed = 0.0, 0.0
+        self._start_step()
 
-    def fetching(self) -> tuple[Any, float]:
-        """A mark for the start of a wait, or None where no wait is measured; and the time."""
-        mark = None
-        if self.clock and threading.get_ident() == self.thread:
-            if self.clock is self._host_clock:
-                mark = ON_HOST
-            elif len(self._interval.waits) < 2 * MOST_WAITS and not self.clock.is_paused():
-                mark = self.clock.mark()
-        return mark, time.perf_counter()
+    def _start_step(self) -> None:
+        # For each loader: its batches, and their samples.
+        self._fetched: dict[int, list[Any]] = {}
+        # Two marks on the card for each wait.
+        self._waits: list[Any] = []
+        self._spent: dict[tuple[str, str | None], float] = {}
+        self._loading_s = self.training_s = 0.0
+        self._evaluations = 0
 
-    def fetched(self, loader: tuple[int, WatchedLoader], samples: int | None, started: Any, seconds: float) -> None:
-        flop_counter = self._interval.fetched.setdefault(loader[0], [0, 0])
-        flop_counter[0] += 1
-        flop_counter[1] = None if samples is None or flop_counter[1] is None else flop_counter[1] + samples
-        self._loader, self.depth = loader, 0
-        if started is not None and self.clock:
-            self._interval.loading_s += seconds
-            if started is not ON_HOST:
-                self._interval.waits += started, self.clock.mark()
+    def is_own_thread(self) -> bool:
+        return self.thread is None or self.thread == get_ident()
 
-    def restarted(self, loader: int, seconds: float) -> None:
-        self._interval.restart_s[loader] = self._interval.restart_s.get(loader, 0) + seconds
+    def spend(self, kind: str, place: str | None, seconds: float) -> None:
+        self._spent[kind, place] = self._spent.get((kind, place), 0) + seconds
 
-    def saved(self, seconds: float) -> None:
-        self._interval.checkpoint_s += seconds
+    def spend_since(self, kind: str, place: str | None, started: float) -> None:
+        """One timed call may make another, whose time must not count twice."""
+        now, (inner_from, inner_s) = perf_counter(), self._timed
+        self.spend(kind, place, now - started - (inner_s if inner_from > started else 0))
+        self._timed = started, now - started
 
-    def updating(self) -> None:
+    # Loaders.
+
+    def fetching(self) -> tuple[float, Any] | None:
+        """The time, and a mark for the start of the wait. None where the script does not wait for this batch."""
+        if self.is_inside or not self.is_own_thread():
+            return None
+        self.is_inside, self.depth, self._is_updating = True, 0, False
+        clock = self._clock
+        mark = clock.mark() if clock and len(self._waits) < 2 * MOST_WAITS and not clock.is_paused() else None
+        return perf_counter(), mark
+
+    def fetched(self, loader: tuple[int, WatchedLoader], samples: int | None, started: Any) -> None:
+        if (counts := self._fetched.get(loader[0])) is None:
+            self._fetched[loader[0]] = [1, samples]
+        else:
+            counts[:] = counts[0] + 1, None if samples is None or counts[1] is None else counts[1] + samples
+        self._loader, self._loader_samples = loader, samples
+        self.activity += 1
+        if started:
+            self._loading_s += perf_counter() - started[0]
+            if started[1] is not None and self._clock:
+                self._waits += started[1], self._clock.mark()
+
+    # Models.
+
+    def calling(self, module: nn.Module, call: Any) -> float | None:
+        """Returns the time, unless this is no call that we follow."""
+        if (model := self.models.known(module)) is None:
+            if not (module._modules or module._parameters) or not self.is_own_thread() or _is_traced():
+                return None
+            self.post_if_trained()
+            model = self.models.meet(module)
+        if model.device is None or not self.is_own_thread() or _is_traced():
+            return None
+        if not torch.is_grad_enabled():
+            self._evaluations += 1
+            self.models.has_evaluated = True
+        else:
+            if self.models.open is None and not self.models.batches:
+                self._first_call_at = perf_counter()
+            self.activity += 1
+            if not (model.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+                self.models.calling(model, call, self.steps, self._loader_samples)
+        self.is_inside = True
+        return perf_counter()
+
+    def called(self, result: Any) -> None:
+        self.models.called(result, self._loader_samples)
+
+    def before_backward(self, accumulates: bool, safely: Callable[..., Any]) -> tuple[float, list[Any]] | None:
+        """Returns the time, and hooks to remove."""
+        self.activity += 1
+        if self.is_inside:
+            return None
+        if self.thread != get_ident():
+            self._change_thread()
+        hooks = []
+        if accumulates:
+            self._has_had_backward = True
+            self.models.close()
+            if self.models.is_looking:
+                self.settings.note_place("backward")
+                hooks = self.models.before_backward(safely)
+        self.is_inside = True
+        return perf_counter(), hooks
+
+    def after_backward(self, accumulates: bool) -> None:
+        """Only in a step that is looked into, or inside an optimizer's closure."""
+        if self.depth:
+            self._is_updating, self._update_from = True, perf_counter()
+        if accumulates and self.models.is_looking:
+            self.models.after_backward()
+
+    def _change_thread(self) -> None:
+        self.thread = get_ident()
+        if self.training:
+            self.training.thread_changes += 1
+            if self.training.thread_changes > MOST_THREAD_CHANGES:
+                raise RuntimeError("the script trains in several threads at once")
+
+    # Updates.
+
+    def updating(self, has_closure: bool) -> None:
         self.depth += 1
-        if self.steps % BEHIND_EVERY == 3 and self._card_clock and not self._card_clock.is_paused():
-            self._before_update = self._card_clock.mark()
+        if self.depth == 1:
+            self._is_updating, self._update_from = not has_closure, perf_counter()
+            self._before_closure = len(self.models.batches) if has_closure else None
+            if self.steps % BEHIND_EVERY == 3 and self.training and (clock := self.training.clock):
+                self._before_update = None if clock.is_paused() else clock.mark()
 
     def updated(self, optimizer: Any) -> bool:
         """Returns whether the script is to end here."""
@@ -107,165 +187,191 @@ class Watcher:
         if self.depth > 1:  # One optimizer's step is inside another's.
             self.depth -= 1
             return False
-        self.depth = 0
-        if self._before_update is not None and self._card_clock:
-            self._is_behind, self._before_update = not self._card_clock.has_passed(self._before_update), None
-            self._behind[self._is_behind] += 1
-        if id(optimizer) != self._lead.optimizer and optimizer not in self._optimizers:
-            self._optimizers[optimizer] = None
-            self._note_optimizers()
-            if self._lead.optimizer not in map(id, self._optimizers):  # The new one replaces it.
-                self._lead = Lead()
-        if not self._lead.marks_a_step(id(optimizer)):
-            return False
-        if not self.clock:
-            self._begin(optimizer)
-        else:
-            self.end_step(skipped=False)
-        return self.is_over()
+        now = perf_counter()
+        if self._is_updating and not self.is_inside:
+            self.training_s += now - self._update_from
+        self.depth, self._is_updating = 0, False
+        if self._before_closure is not None:  # L-BFGS runs its closure many times on one batch.
+            del self.models.batches[self._before_closure + 1 :]
+        if self._before_update is not None:
+            self._note_whether_behind()
+        return self._after_update(optimizer, now, skipped=False)
 
     def scaling(self) -> None:
         self._has_updated = False
 
     def scaled(self, optimizer: Any) -> None:
         """A GradScaler has updated this optimizer, or has left the update out."""
-        if not self._has_updated and id(optimizer) == self._lead.optimizer:
-            self._lead.marks_a_step(id(optimizer))
-            self.end_step(skipped=True)
+        known = self.optimizers.known.get(optimizer)
+        if not self._has_updated and known and known.updated_in == self.optimizers.training:
+            self._after_update(optimizer, perf_counter(), skipped=True)
+        elif not self._has_updated:
+            self.models.batches.clear()
 
-    def _begin(self, optimizer: Any) -> None:
-        device = optimizer.param_groups[0]["params"][0].device
-        self._card_clock = CudaClock(device) if device.type == "cuda" else None
-        clock = self._card_clock or self._host_clock
-        self._device, self.thread, self._first_update_at = device, threading.get_ident(), time.time()
-        self._reports = bool(self.asked.folder) and not parallel.rank() and self._claim()
-        self._world_size = torch.distributed.get_world_size() if parallel.has_joined() else 1
-        if self._reports:
-            described = devices.describe(device), host.describe(), devices.software(device)
-            self._machine = Machine(*described, torch.get_num_threads())
-        self._training_loader = self._loader
-        self._began = self._sent_at = self._latest_at = time.perf_counter()
-        self.clock, self._latest, self._interval, self.steps = clock, clock.mark(), _Interval(), 1
-        self._sent_at -= SEND_EVERY_S  # The reporter learns of the card after the next step.
-
-    def _claim(self) -> bool:
-        """Of several processes that train without being ranks of one job, the first is reported."""
-        try:
-            os.mkdir(os.path.join(str(self.asked.folder), "claimed"))
-        except OSError:
+    def _after_update(self, optimizer: Any, now: float, skipped: bool) -> bool:
+        known, batches = self.optimizers.known.get(optimizer) or self.optimizers.made(optimizer), self.models.batches
+        if self.models.open is not None and not batches:  # Its gradients came by other means than `backward`.
+            self.models.close()
+        self.models.open = None
+        for batch in batches:
+            batch[models.OPTIMIZER] = batch[models.OPTIMIZER] or known.number
+        if known.activity == self.activity and self._has_had_backward:  # ZeRO calls `step` once for each group.
             return False
-        return True
+        known.activity = self.activity
+        if self._is_capturing():
+            return False
+        begins, is_new = False, known.updated_in != self.optimizers.training
+        if is_new:
+            if not weights.of_optimizers([optimizer]):
+                return False
+            begins = self.optimizers.begins_a_training(optimizer, known, batches[-1][models.MODEL] if batches else 0)
+            self.models.has_news = True
+        marks_a_step = self.optimizers.lead.marks_a_step(known.number)
+        has_time = now - self._latest_at > SHORT_STEP_S or self.steps % BEHIND_EVERY == 1
+        if begins or (marks_a_step and has_time and self.optimizers.has_unfrozen(optimizer)):
+            self._begin(weights.of_optimizers([optimizer])[0].device, now)
+        if self.models.looks_at_update:
+            self.models.after_update()
+        if self.models.has_news and self.training:
+            self.models.has_news = False
+            self.training.meet(self.models, self.optimizers)
+        if marks_a_step:
+            self.end_step(skipped)
+        return marks_a_step and self.ending.is_due(self.steps, now)
+
+    def _note_whether_behind(self) -> None:
+        assert self.training and self.training.clock
+        self._is_behind, self._before_update = not self.training.clock.has_passed(self._before_update), None
+        self.training.behind[self._is_behind] += 1
+
+    # Steps and trainings.
+
+    def _begin(self, device: torch.device, now: float) -> None:
+        if self.training:
+            self.training.stop()
+            self.outbox.post(self.training.message("script"), self.training.clock)
+            self.models.begin_another_training()
+        else:
+            self.thread = self.thread or get_ident()
+            self.outbox.folder = None if parallel.rank() else self.outbox.folder
+            self.ending.begin(now)
+            self._on_first_step()
+        # The first step is timed from its model's call, by the host. All before that is the start-up.
+        self._latest_at = self._first_call_at if self.models.batches else now
+        self._clock, self._loading_s, self._spent, self._evaluations, self._is_behind = None, 0.0, {}, 0, True
+        device = self.models.device(self.steps) or device
+        began_at = time.time() - (perf_counter() - self._latest_at)
+        self.training = Training(self.optimizers.training, device, self.steps, began_at, self.settings)
+        self.models.has_news, self._due_at = True, 0.0
+        self.sampler.found = []
+        self.sampler.start()
 
     def end_step(self, skipped: bool) -> None:
-        if not self.clock or (self._card_clock and self._card_clock.is_paused()):
-            return
-        now = time.perf_counter()
-        interval, loader = self._interval, self._loader[0] if self._loader else 0
-        batches, samples = interval.fetched.pop(loader, (0, None))
-        others = sum(count for count, _ in interval.fetched.values()) if interval.fetched else 0
-        if others:  # They may be trained on, or be for validation.
-            samples = None
-        host_s, self._latest_at = now - self._latest_at - interval.loading_s, now
-        figures = [batches, others, samples, interval.restart_s.get(loader, 0), interval.checkpoint_s, skipped, host_s]
-        earlier, self._latest, self._interval = self._latest, self.clock.mark(), _Interval()
-        self._pending.append((self.clock, earlier, self._latest, interval.waits, interval.loading_s, figures))
-        if self._card_clock and self.steps % BEHIND_EVERY == 3:
-            needed = self._card_clock if self._is_behind or host_s > SHORT_STEP_S else self._host_clock
-            if needed is not self.clock:
-                self.clock, self._latest = needed, needed.mark()
+        training, now = self.training, perf_counter()
+        assert training
+        batches, samples = self._fetched.pop(self._loader[0], (0, None)) if self._loader else (0, None)
+        others = sum(count for count, _ in self._fetched.values()) if self._fetched else 0
         if batches:
-            self._training_loader = self._loader
-        self.steps += 1
-        if self.steps <= LOOKED_AT.stop and self._card_clock:
-            self._look_for_synchronisations()
-        if self.asked.max_time and not self.stop_reason and now - self._began >= self.asked.max_time:
-            self._agree_on_last_step(now)
-        if now - self._sent_at >= SEND_EVERY_S:
-            (self._card_clock or self.clock).refresh()
-            self.send()
-
-    def _look_for_synchronisations(self) -> None:
-        if self._synchronisations.is_on:
-            self._synchronisations.count_step()
-        if self.steps == LOOKED_AT.start:
-            self._synchronisations.start()
-        elif self.steps == LOOKED_AT.stop:
-            self._synchronisations.stop()
-
-    def _agree_on_last_step(self, now: float) -> None:
-        """A rank that went on alone would wait for the others forever. They all get here within a second."""
-        last = self.steps
-        if self._world_size > 1:
-            proposal = str(self.steps + 2 + round(self.steps / (now - self._began)))
-            store = torch.distributed.distributed_c10d._get_default_store()
-            last = int(store.compare_set("trainspeed/last step", "", proposal))
-        if not self._last_step or last < self._last_step:
-            self._last_step, self.stop_reason = last, "max_time"
-
-    def is_over(self) -> bool:
-        if self._last_step and self.steps >= self._last_step:
-            self.stop_reason = self.stop_reason or "steps"
-            return True
-        return False
-
-    def _note_optimizers(self) -> None:
-        """Now, since by the script's end they may be gone."""
-        optimizers = list(self._optimizers)
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        weights = {id(weight): weight for group in groups for weight in group["params"]}.values()
-        self._weights = sum(weight.numel() for weight in weights), precision.dtype_of_most(weights)
-        is_fused = all(group.get("fused") for group in groups)
-        self._optimizer = name_of(optimizers), is_fused, self.places.get(optimizers[0])
-
-    def _described(self) -> WatchedScript:
-        name, is_fused, place = self._optimizer
-        dynamo = getattr(torch, "_dynamo", None)
-        return WatchedScript(
-            self._machine,
-            self._world_size,
-            *self._weights,
-            autocast=self.autocast.get(self._device.type),
-            setup=precision.with_tf32_flags(protocol.Setup(name, threads=torch.get_num_threads())),
-            is_compiled=bool(dynamo and dynamo.utils.counters.get("stats", {}).get("unique_graphs")),
-            is_fused=is_fused,
-            optimizer_place=place,
-            backward_place=self.backward_place,
-            loader=self._training_loader and self._training_loader[1],
-            synchronisations=self._synchronisations.in_every_step(),
-            peak_memory_bytes=devices.peak_memory(self._device),
-            behind_share=self._behind[True] / sum(self._behind) if sum(self._behind) else None,
+            training.loader = self._loader
+        if self.settings.graphs and (graphs := self.settings.graphs()) != self._graphs:
+            self._graphs = graphs
+            self.spend("compiling", self.settings.places.get("compile"), 0.0)
+            training.restart_growth()
+        times: tuple[Any, Any] = now - self._latest_at, self._loading_s
+        host_s, self._latest_at = times[0] - self._loading_s, now
+        if self._clock:
+            start, self._mark = self._mark, self._clock.mark()
+            times = (start, self._mark), self._waits
+        trained, self.models.batches = self.models.batches, []
+        for batch in trained:
+            for index in (models.SAMPLES, models.TOKENS):
+                if type(batch[index]) is Tensor:
+                    self.outbox.unread_counts.append((batch, index))
+        found, self.sampler.found = self.sampler.found, []
+        # Other batches may be trained on, or be for validation.
+        loaded = batches, others, None if others else samples
+        self.outbox.steps.append(
+            [*times, host_s, self.training_s, *loaded, trained, self._evaluations, skipped, self._spent, found]
         )
+        self._start_step()
+        self.steps += 1
+        self.out_of_memory = None
+        if now >= self._due_at or self.steps % BEHIND_EVERY == 4 or training.is_young:
+            self._between_steps(training, now, host_s)
 
-    def _finished_steps(self) -> list[list[Any]]:
-        """Those that the device has got through."""
-        steps = []
-        while self._pending and self._pending[0][0].has_passed(self._pending[0][2]):
-            clock, start, end, waits, loading_s, figures = self._pending.popleft()
-            if isinstance(clock, CudaClock):
-                steps.append([clock.between(start, end), sum(map(clock.between, waits[::2], waits[1::2])), *figures])
-                clock.release([start, *waits])
-            else:
-                steps.append([end - start, loading_s, *figures])
-        return steps
+    def _between_steps(self, training: Training, now: float, host_s: float) -> None:
+        """What need not be done after every step."""
+        if training.clock:
+            training.look_for_synchronisations(self.steps)
+            needed = training.clock if self._is_behind or host_s > SHORT_STEP_S else None
+            if needed is not self._clock:
+                self._clock, self._mark = needed, needed and needed.mark()
+        else:
+            training.is_young = False
+        if now >= training.growth.due_at:
+            training.growth.look(self.steps)
+        if now - training.described_at >= SEND_EVERY_S:
+            self.post()
+        else:
+            self.outbox.send()
+        self._due_at = min(training.growth.due_at, training.described_at + SEND_EVERY_S)
 
-    def send(self, fault: str | None = None) -> None:
-        if not self.clock:
+    def post(self, stop_reason: str | None = None) -> None:
+        assert self.training
+        if self.training.clock:
+            self.training.clock.refresh()
+        if self.models.memory and self.models.memory.between_steps(self.models.has_evaluated):
+            self.models.wants_look = True
+        self.models.has_evaluated = False
+        self.training.describe(self.models.memory)
+        self.outbox.post(self.training.message(stop_reason, self.out_of_memory), self.training.clock)
+
+    def post_if_trained(self) -> None:
+        """Something new is being set up, which may be for another training. So this one is described as it stands."""
+        if self.outbox.steps and self.is_own_thread() and not self.models.batches and not self._is_capturing():
+            self.post()
+
+    def _is_capturing(self) -> bool:
+        return bool(self.training and self.training.clock and self.training.clock.is_paused())
+
+    # The end.
+
+    def failed(self, error: BaseException, phase: str | None, module: Any = None, call: Any = None) -> None:
+        """It is reported only if no update follows, since a script may catch the error and go on."""
+        self.models.stop_looking()
+        if not (faults.is_out_of_memory(error) and self.is_own_thread()):
             return
-        steps, self._sent_at = [] if fault else self._finished_steps(), time.perf_counter()
-        if not self._reports:
-            return
-        ended = self.stop_reason if self.is_over() else None
-        text = encoding.encode(WatchedSteps(steps, self._first_update_at, self._described(), ended, fault))
-        folder = str(self.asked.folder)
-        with open(partial := os.path.join(folder, "partial"), "w", encoding="utf-8") as file:
-            file.write(text)
-        os.replace(partial, os.path.join(folder, f"{self._sent}.json"))
-        self._sent += 1
-        self._reports = not os.path.exists(os.path.join(folder, f"{self._sent - MOST_UNREAD}.json"))
+        if phase is None:
+            phase = UPDATE if self._is_updating else FORWARD if self.models.open else None
+        batch = self.models.open or next(reversed(self.models.batches), None)
+        model = self.models.known(module) if module is not None else None
+        if model and not torch.is_grad_enabled():
+            phase, batch = EVALUATION, self.models.read(model, call, None)
+        elif model and not model.outline:
+            self.models.save_outline(model, call)
+        self.out_of_memory = self.models.at_failure(error, phase, batch)
+        self.models.open, self.models.batches = None, []
 
-    def finish(self, fault: str | None = None) -> None:
-        """Training is over, so now the last steps may be waited for."""
-        self._synchronisations.stop()
-        if self._card_clock and not fault:
-            self._card_clock.mark().synchronize()
-        self.send(fault)
+    def flush(self, stop_reason: str) -> None:
+        """Training is over, at least for now, so the last steps may be waited for."""
+        if self.out_of_memory and self.models.memory:
+            stop_reason = "oom"
+            if not self.training:
+                self.training = Training(1, self.models.memory.device, 0, time.time(), self.settings)
+            if not self.steps or not self.training.model.outline:
+                self.training.meet(self.models, self.optimizers)
+        if self.training:
+            self.post(self.ending.reason or stop_reason)
+            self.outbox.send(wait=True)
+
+    def stop(self) -> None:
+        self.sampler.is_on = False
+        self.models.stop_looking()
+        if self.training:
+            self.training.stop()
+
+    def give_up(self, fault: str) -> None:
+        if self.training and self.training.script:
+            self.outbox.write(WatchedSteps(self.training.number, 0, [], self.training.script, "fault", fault))
+        else:
+            raise RuntimeError(fault)

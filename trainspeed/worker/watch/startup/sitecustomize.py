@@ -9,6 +9,7 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import os
+import signal
 import sys
 import time
 from typing import Any
@@ -17,42 +18,58 @@ HERE = os.path.dirname(os.path.abspath(__file__))
 LONGEST_REPORT_S = 60
 
 
-def start_watching() -> None:
+def start_watching(_: Any) -> None:
     if "trainspeed" not in sys.modules:  # From this very copy, which the script's interpreter may not have installed.
         package = os.path.join(HERE, os.pardir, os.pardir, os.pardir, "__init__.py")
         spec = importlib.util.spec_from_file_location("trainspeed", os.path.normpath(package))
         assert spec and spec.loader
         sys.modules["trainspeed"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["trainspeed"])
-    importlib.import_module("trainspeed.worker.watch.hooks").install(os.environ["TRAINSPEED_WATCH"])
+    importlib.import_module("trainspeed.worker.watch.hooks").install(os.environ["TRAINSPEED_WATCH"], FINDER.call_after)
 
 
-class AfterTorch:
-    """A finder that finds nothing itself. It calls `start_watching` once PyTorch has been imported."""
+class AfterImports:
+    """A finder that finds nothing itself. It calls a function with a module, once that has been imported."""
 
-    is_looking = False
+    def __init__(self) -> None:
+        self._waiting: dict[str, Any] = {}
+        self._looking_for: set[str] = set()
+
+    def call_after(self, name: str, function: Any) -> None:
+        if name in sys.modules:
+            function(sys.modules[name])
+        else:
+            self._waiting[name] = function
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self.is_looking:
+        if name not in self._waiting or name in self._looking_for:
             return None
-        self.is_looking = True
+        self._looking_for.add(name)
         try:
             spec: Any = importlib.util.find_spec(name)
         finally:
-            self.is_looking = False
-        if spec and spec.loader:
+            self._looking_for.discard(name)
+        if spec and spec.loader and not isinstance(spec.loader, type):  # A class loads every built-in module.
             load = spec.loader.exec_module
 
-            def load_and_watch(module: Any) -> None:
+            def load_and_call(module: Any) -> None:
                 load(module)
                 try:
-                    sys.meta_path.remove(self)
-                    start_watching()
+                    self._waiting.pop(name, id)(module)
                 except Exception as error:
-                    print(f"trainspeed cannot watch this script, which goes on: {error!r}", file=sys.stderr)
+                    print(f"trainspeed cannot watch {name}, and the script goes on: {error!r}", file=sys.stderr)
 
-            spec.loader.exec_module = load_and_watch
+            spec.loader.exec_module = load_and_call
         return spec
+
+
+FINDER = AfterImports()
+
+
+def end_when_asked(*_: Any) -> None:
+    """A worker has done the steps that were asked for. SIGURG brings that, since nothing else uses it or dies of it."""
+    signal.signal(signal.SIGURG, signal.SIG_DFL)
+    raise SystemExit(0)
 
 
 def wait_for_report(folder: str, process: int, reporter: int) -> None:
@@ -60,6 +77,8 @@ def wait_for_report(folder: str, process: int, reporter: int) -> None:
     with contextlib.suppress(Exception, KeyboardInterrupt):
         if os.getpid() != process:
             return
+        if signal.getsignal(signal.SIGURG) is end_when_asked:
+            signal.signal(signal.SIGURG, signal.SIG_DFL)
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         with open(os.path.join(folder, "ended"), "w"):
@@ -80,7 +99,10 @@ def run_the_hidden_one() -> None:
 
 if __name__ == "sitecustomize":
     if "TRAINSPEED_WATCH" in os.environ:
-        sys.meta_path.insert(0, AfterTorch())
+        sys.meta_path.insert(0, FINDER)
+        FINDER.call_after("torch", start_watching)
+    if os.environ.pop("TRAINSPEED_MAY_END", None):
+        signal.signal(signal.SIGURG, end_when_asked)
     if waiting := os.environ.pop("TRAINSPEED_REPORTER", None):
         reporter, _, folder = waiting.partition(" ")
         atexit.register(wait_for_report, folder, os.getpid(), int(reporter))

@@ -1,0 +1,50 @@
+"""Is a watched training's speed normal? It is held against benchmark runs of its model, or else an estimate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from trainspeed.compare import cards, reference
+from trainspeed.compare.prediction import Question
+from trainspeed.jobs.watch.reporter import Watched
+from trainspeed.record import OWN_METHOD, Row, Run
+from trainspeed.spec import registry
+from trainspeed.stats import Estimate
+from trainspeed.watch_messages import OutlineCounts
+
+
+def as_benchmark(run: Run, watched: Watched) -> Run | None:
+    """The same training as a case of the registry's, if one of its models has exactly these parameters."""
+    sizes = {shape[-1] for shape in watched.timeline.sizes.shapes if len(shape) == 2 or shape[-1:] == shape[-2:-1]}
+    if len(sizes) != 1 or len(watched.timeline.sizes.sample_sizes) != 1 or run.params != run.trainable_params:
+        return None
+    (size,) = sizes
+    names = [
+        name
+        for name, model in registry.registered().items()
+        if (model.unit == registry.SEQUENCE) == bool(run.tokens_per_s)
+        for classes in {10, watched.script.model.outputs or 10}
+        if run.params in {counts.params for counts in reference.counts_by_size(name, classes).values()}
+    ]
+    if not names:
+        return None
+    # The head is a tiny part of the work, so the usual number of classes stands in for the script's.
+    found = reference.footprint_of(names[0], size, 10, False)
+    usual = {"num_classes": 10 if found and found.counts.has_classes else None, "workers": None, "variant": None}
+    off = {"channels_last": False, "cudnn_benchmark": False, "rewrite": False, "cuda_graph": False}
+    return replace(run, model=names[0], model_hash=None, input_size=size, method=OWN_METHOD, **usual | off)  # type: ignore[arg-type]
+
+
+def expected(run: Run, watched: Watched, others: Iterable[Row]) -> tuple[Estimate, list[str]] | None:
+    """For one device, from what the script's own model was counted to need."""
+    from trainspeed.compare.estimates import Estimator  # It loads numpy, which --help should not wait for.
+
+    counts, card = watched.counts, cards.of(run.device)
+    if not (isinstance(counts, OutlineCounts) and card and run.flops_per_sample and run.world_size == 1):
+        return None
+    counted, scale = counts.footprints["as written"], run.flops_per_sample / counts.flops
+    varying = ("product_flops", "convolution_flops", "depthwise_flops", "traffic_bytes", "held_bytes")
+    footprint = replace(counted, **{name: round(scale * getattr(counted, name)) for name in varying})
+    case = as_benchmark(run, watched) or replace(run, method=OWN_METHOD)
+    return Estimator(list(others)).predicted(Question(case.row(), footprint), card)
