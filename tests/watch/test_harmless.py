@@ -67,7 +67,9 @@ process.join()
     "waiting",
     [
         "with context.Pool(2) as pool: pool.map(fold, [10**9] * 3)",
-        pytest.param("context.Process(target=fold, args=[10**9]).start(); context.Queue().get()", marks=pytest.mark.slow),
+        pytest.param(
+            "context.Process(target=fold, args=[10**9]).start(); context.Queue().get()", marks=pytest.mark.slow
+        ),
         pytest.param("list(ProcessPoolExecutor(1, context).map(fold, [10**9]))", marks=pytest.mark.slow),
         pytest.param("ThreadPoolExecutor().submit(fold, 10**9); time.sleep(1000)", marks=pytest.mark.slow),
     ],
@@ -168,7 +170,8 @@ def test_compiled_models_make_the_same_graphs_and_losses():
             for step in range(25):
                 (loss := forward(torch.randn(3, 4)).square().mean()).backward(); update()
             print(loss.item(), dict(counters["stats"]), dict(counters["frames"]), sum(counters["graph_break"].values()))
-    print(torch.export.export(Net(False, False).layers, (torch.ones(2, 4),), dynamic_shapes=[{0: torch.export.Dim("n")}]))
+    shapes = [{0: torch.export.Dim("n")}]
+    print(torch.export.export(Net(False, False).layers, (torch.ones(2, 4),), dynamic_shapes=shapes))
     """
     alone, done = plain(script(body)), watch("--json", "train.py")
     assert alone.returncode == 0 and done.stdout[: len(alone.stdout)] == alone.stdout, done.stderr

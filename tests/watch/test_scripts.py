@@ -180,5 +180,3 @@ def test_two_scalers_a_short_batch_of_a_stream_and_saving_in_another_process():
     assert done.returncode == 0 and "skipped_updates" not in trainspeed.load_runs()[0].details
     (run,) = trainspeed.load_runs()
     assert run.throughput * run.step_time_s * run.steps == pytest.approx(32 * run.steps - 26 * 20, abs=27)
-
-

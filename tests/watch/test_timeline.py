@@ -40,7 +40,7 @@ def step(seconds=0.1, wait_s=0.0, shape=(8, 4), tokens=None, others=0, evaluatio
 
 
 def seen(**changes):
-    machine = Machine(AMPERE.device, Host(cores=16))
+    machine = Machine(replace(AMPERE.device, name="NVIDIA GeForce RTX 3090"), Host(cores=16))
     good = {"autocast": "bf16", "is_fused": True, "loader": WatchedLoader(2, True, True, "a.py:1: loader")}
     good |= {"behind_share": 1.0, "setup": protocol.Setup("sgd"), "model": WatchedModel(10, 10, "fp32")}
     return WatchedScript(machine, 1, **good | changes)
@@ -172,7 +172,7 @@ def test_a_model_of_the_registry_is_held_against_its_benchmark_runs(db):
     [
         (14, 0, [("smaller_batch", 8), ("mixed_precision", 16), ("checkpointing", 32)]),
         (45, 2, [("allocator", 32)]),
-        (4.6, 0, [("fused", 1), ("smaller_state", None)]),
+        (4.6, 0, [("fused", 1)]),
         (3, 0, [("smaller_state", None)]),
     ],
 )

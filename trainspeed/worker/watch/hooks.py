@@ -10,7 +10,7 @@ import ctypes
 import functools
 import gc  # noqa: F401 (A built-in module can be listened to only once it is imported.)
 import multiprocessing
-import multiprocessing.queues
+import multiprocessing.connection
 import os
 import sys
 import time
@@ -251,7 +251,7 @@ class Hooks:
             self.finish("error" if status else "script")
 
         def answering(_: Any) -> None:
-            caller = places.calling_module()
+            caller = next((name for name in places.calling_modules() if name != "multiprocessing.queues"), None)
             if caller in ("multiprocessing.pool", "concurrent.futures.process") and self.watcher.is_own_thread():
                 self.watcher.flush("script")
 
@@ -259,7 +259,7 @@ class Hooks:
             self._listens_to_exits = True
             self.around(os, "_exit", exiting, None)
             if multiprocessing.parent_process():
-                self.around(multiprocessing.queues.SimpleQueue, "put", answering, None)
+                self.around(multiprocessing.connection.Connection, "send_bytes", answering, None)
 
     def at_exit(self) -> None:
         error = getattr(sys, "last_value", None)

@@ -131,7 +131,8 @@ class Inputs:
         self, call: Any, main: Tensor, others: dict[Path, Tensor], layer_samples: int | None, loader_samples: int | None
     ) -> None:
         assert self.path
-        sizes = dict(enumerate(main.shape[:2]))
+        # A table of numbers has its features last. Tokens and sequences may have time first.
+        sizes = dict(enumerate(main.shape[: 1 if main.dim() == 2 and main.is_floating_point() else 2]))
         items = _at(call, self.path[:-1]) if len(self.path) > 2 else None
         if isinstance(items, (list, tuple)) and all(isinstance(item, Tensor) and item.dim() == 3 for item in items):
             sizes[IN_A_LIST] = len(items)
@@ -231,7 +232,10 @@ class Inputs:
 
 def samples_of_layer(layer: nn.Module, arguments: tuple[Any, ...]) -> int | None:
     """For the layers whose input has a known layout."""
-    if not arguments or not isinstance(given := arguments[0], Tensor) or given.is_nested:
+    given = arguments[0] if arguments else None
+    if isinstance(given, PackedSequence):
+        return int(given.batch_sizes[0])
+    if not isinstance(given, Tensor) or given.is_nested:
         return None
     if isinstance(layer, SEQUENCE_LAYERS):
         return given.shape[0 if layer.batch_first else 1] if given.dim() == 3 else 1

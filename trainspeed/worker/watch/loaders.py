@@ -69,7 +69,7 @@ def listen_to_class(hooks: Hooks, kind: Any) -> None:
         loading.is_bounded = loader.batch_sampler is not None
         loading.is_exact = loading.is_bounded and not isinstance(loader.dataset, IterableDataset)
         if hooks.watcher.is_own_thread():
-            hooks.watcher.spend("restarts", None, perf_counter() - started)
+            hooks.watcher.restarted(id(loader), perf_counter() - started)
 
     hooks.around(kind, "__init__", made, None)
     hooks.around(kind, "__iter__", lambda _: perf_counter(), after_iter)
@@ -83,7 +83,7 @@ def listen_to_batches(hooks: Hooks) -> None:
         if (loading := getattr(iterator, "_trainspeed", None)) and loading.loader:
             hooks.watcher.fetched(loading.loader, loading.samples_in(batch), started)
             if loading.is_fresh and started:
-                hooks.watcher.spend("restarts", None, perf_counter() - started[0])
+                hooks.watcher.restarted(loading.loader[0], perf_counter() - started[0])
             loading.is_fresh = False
 
     @functools.wraps(next_index)

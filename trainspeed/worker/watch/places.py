@@ -40,12 +40,13 @@ def own_frames(frame: FrameType | None, in_libraries: bool = False) -> Iterator[
         frame = frame.f_back
 
 
-def calling_module() -> str | None:
-    """The nearest caller that is neither ours nor PyTorch's."""
+def calling_modules() -> Iterator[str]:
+    """The callers that are neither ours nor PyTorch's, the nearest first."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith((OURS, TORCH)):
+    while frame:
+        if not frame.f_code.co_filename.startswith((OURS, TORCH)):
+            yield frame.f_globals.get("__name__", "")
         frame = frame.f_back
-    return frame.f_globals.get("__name__") if frame else None
 
 
 def line(file: str, number: int) -> str:

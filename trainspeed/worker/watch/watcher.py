@@ -63,7 +63,6 @@ class Watcher:
         self._mark = self._before_update = None  # type: Any
         self._is_behind, self._graphs = True, 0
         self._loader: tuple[int, WatchedLoader] | None = None
-        self._loader_samples: int | None = None
         self._latest_at = self._first_call_at = self._update_from = self._due_at = perf_counter()
         self._before_closure: int | None = None
         # When the latest timed call began, and how long it took.
@@ -71,8 +70,11 @@ class Watcher:
         self._start_step()
 
     def _start_step(self) -> None:
-        # For each loader: its batches, and their samples.
+        # For each loader: its batches and their samples, and the seconds that its new epoch took to begin.
         self._fetched: dict[int, list[Any]] = {}
+        self._restarts: dict[int, float] = {}
+        # In the latest batch.
+        self._loader_samples: int | None = None
         # Two marks on the card for each wait.
         self._waits: list[Any] = []
         self._spent: dict[tuple[str, str | None], float] = {}
@@ -113,6 +115,9 @@ class Watcher:
             self._loading_s += perf_counter() - started[0]
             if started[1] is not None and self._clock:
                 self._waits += started[1], self._clock.mark()
+
+    def restarted(self, loader: int, seconds: float) -> None:
+        self._restarts[loader] = self._restarts.get(loader, 0) + seconds
 
     # Models.
 
@@ -258,7 +263,8 @@ class Watcher:
             self._on_first_step()
         # The first step is timed from its model's call, by the host. All before that is the start-up.
         self._latest_at = self._first_call_at if self.models.batches else now
-        self._clock, self._loading_s, self._spent, self._evaluations, self._is_behind = None, 0.0, {}, 0, True
+        self._clock, self._loading_s, self._evaluations, self._is_behind = None, 0.0, 0, True
+        self._spent, self._restarts = {}, {}
         device = self.models.device(self.steps) or device
         began_at = time.time() - (perf_counter() - self._latest_at)
         self.training = Training(self.optimizers.training, device, self.steps, began_at, self.settings)
@@ -273,6 +279,8 @@ class Watcher:
         others = sum(count for count, _ in self._fetched.values()) if self._fetched else 0
         if batches:
             training.loader = self._loader
+            if self._restarts and self._loader and self._loader[0] in self._restarts:
+                self.spend("restarts", None, self._restarts[self._loader[0]])
         if self.settings.graphs and (graphs := self.settings.graphs()) != self._graphs:
             self._graphs = graphs
             self.spend("compiling", self.settings.places.get("compile"), 0.0)
