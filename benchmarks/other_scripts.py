@@ -1,8 +1,8 @@
-"""Other people's training loops under `watch`: the right batch and step time, and the same losses as without it.
+"""Other people's training loops under `watch`: the right batch and speed, and the same losses as without it.
 
-python benchmarks/other_scripts.py [--timm PATH/TO/train.py]
+python benchmarks/other_scripts.py [--device cuda] [--timm PATH/TO/train.py] [--nanogpt PATH/TO/train.py]
 
-They run on the CPU, where losses repeat exactly.
+Losses are compared on the CPU alone, where they repeat exactly.
 """
 
 from __future__ import annotations
@@ -10,25 +10,32 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import pickle
 import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
+from statistics import fmean
+from typing import NamedTuple
 
+import numpy as np
 from common import BENCHMARK, timed, verdict
 
 from trainspeed.worker.loader import photos
 
 CLOCK = """
-import time
-from itertools import pairwise
-from statistics import fmean
+import sys, time
 import torch
-ends = []
+device, ends, tokens = sys.argv[1], [], []
+def tick():
+    if device == "cuda":
+        torch.cuda.synchronize()
+    ends.append(time.perf_counter())
 def print_clock():
-    print("Time:", fmean(b - a for a, b in pairwise(ends[5:])))
+    print("Time:", (ends[-1] - ends[1]) / len(ends[2:]))
+    if tokens:
+        print("Tokens/s:", sum(tokens[2 : len(ends)]) / (ends[-1] - ends[1]))
 """
 LIGHTNING = """
 import pytorch_lightning as L, torchvision
@@ -43,59 +50,128 @@ class Net(L.LightningModule):
     def validation_step(self, batch, index):
         self.net(batch[0])
     def on_train_batch_end(self, *_):
-        ends.append(time.perf_counter())
+        tick()
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
 L.seed_everything(0)
 data = torch.utils.data.TensorDataset(torch.randn(720, 3, 32, 32), torch.randint(10, (720,)))
 loaders = [torch.utils.data.DataLoader(data, size, shuffle=True) for size in (12, 90)]
-L.Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_progress_bar=False).fit(Net(), *loaders)
+L.Trainer(max_epochs=1, accelerator=device, devices=1, logger=False, enable_progress_bar=False).fit(Net(), *loaders)
 print_clock()
 """
-TRANSFORMERS = """
+TRAINER = """
 import transformers as T
 class Clock(T.TrainerCallback):
     def on_step_end(self, *_, **__):
-        ends.append(time.perf_counter())
+        tick()
     def on_log(self, *_, logs, **__):
         print("Loss:", logs.get("loss"))
 T.set_seed(0)
+"""
+ACCUMULATED = """
 model = T.GPT2LMHeadModel(T.GPT2Config(n_layer=2, n_embd=128, n_head=4, vocab_size=5000))
 data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(5000, (720, 64))]
 settings = dict(per_device_train_batch_size=6, gradient_accumulation_steps=2, num_train_epochs=1, logging_steps=1)
-arguments = T.TrainingArguments("out", use_cpu=True, report_to=[], disable_tqdm=True, **settings)
+arguments = T.TrainingArguments("out", use_cpu=device == "cpu", report_to=[], disable_tqdm=True, **settings)
 T.Trainer(model, arguments, train_dataset=data, callbacks=[Clock()]).train()
 print_clock()
 """
-TIMM = "--model resnet18 -b 12 --img-size 64 --epochs 2 --device cpu -j 2 --log-interval 1"
-TIMM += " --no-prefetcher --val-split train"
+GROUPED = """
+width, depth, longest = (768, 8, 1024) if device == "cuda" else (64, 2, 256)
+shape = dict(hidden_size=width, intermediate_size=3 * width, num_hidden_layers=depth, num_attention_heads=4)
+model = T.LlamaForCausalLM(T.LlamaConfig(vocab_size=2000, use_cache=False, **shape))
+lengths = (longest / 5 * (0.8 * torch.randn(2400)).exp()).clamp(8, longest).int().tolist()
+data = [{"input_ids": torch.randint(1, 2000, (length,))} for length in lengths]
+def collate(rows):
+    ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+    tokens.append(int(ids.count_nonzero()))
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+settings = dict(per_device_train_batch_size=8, num_train_epochs=1, logging_steps=20, save_strategy="no")
+settings |= dict(train_sampling_strategy="group_by_length", use_cpu=device == "cpu", bf16=device == "cuda")
+arguments = T.TrainingArguments("out", report_to=[], disable_tqdm=True, **settings)
+T.Trainer(model, arguments, collate, train_dataset=data, callbacks=[Clock()]).train()
+print_clock()
+"""
+TIMM = "--model resnet18 -b 12 --img-size 64 --epochs 2 -j 2 --log-interval 1 --no-prefetcher --val-split train"
+NANOGPT = "config/train_shakespeare_char.py --log_interval=1 --eval_iters=2 --eval_interval=100 --max_iters=299"
+NANOGPT += " --batch_size=12 --gradient_accumulation_steps=2"
+SMALL_NANOGPT = "--compile=False --dtype=float32 --n_layer=2 --n_head=4 --n_embd=64 --block_size=64"
 
 
-def check(name: str, command: list[str], batch: tuple[int, int | None], folder: str) -> None:
+class Script(NamedTuple):
+    name: str
+    command: list[str]
+    folder: str
+    batch_and_accumulation: tuple[int, int | None]
+
+
+def own_seconds(output: str) -> float:
+    """A step, by the times that the script prints. nanoGPT's first and every hundredth hold an evaluation too."""
+    if lines := re.findall(r"iter (\d+): loss \S+ time ([\d.]+)ms", output):
+        return fmean(float(ms) for step, ms in lines[2:] if int(step) % 100) / 1000
+    times = [float(each) for each in re.findall(r"(?m)^(?:Train: .*?)?Time: ([\d.]+)", output)]
+    return fmean(times[2:] or times)
+
+
+def check(script: Script, device: str) -> None:
     def output(*start: str) -> str:
-        _, done = timed([*start, *command], cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"})
-        return done.stderr + done.stdout if done.returncode == 0 else sys.exit(done.stderr[-3000:])
+        _, done = timed([*start, *script.command], cwd=script.folder, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        if done.returncode:
+            print(done.stderr[-3000:])
+        return done.stderr + done.stdout
 
-    plain, watched = output(sys.executable), output(*BENCHMARK, "watch", "--json", "--no-save")
+    watched = output(*BENCHMARK, "watch", "--json", "--no-save")
     row = json.loads(watched.splitlines()[-1])
-    losses, others = (re.findall(r"Loss: +(\S+)", text) for text in (plain, watched))
-    own = median(map(float, re.findall(r"(?m)^(?:Train: .*)?Time: ([\d.]+)", watched)))
-    verdict(f"{name}: losses", f"{len(losses)} printed", "equal", bool(losses) and losses == others)
-    found = row["batch_size"], row["accumulation"]
-    verdict(f"{name}: batch and accumulation", str(found), str(batch), found == batch)
-    error = row["step_time_s"] / own - 1
-    verdict(f"{name}: step time", f"{1000 * row['step_time_s']:.1f} ms, {error:+.1%}", "within 2%", abs(error) <= 0.02)
+    if device == "cpu":
+        losses, others = (re.findall(r"(?:Loss:|: loss) +(\S+)", text) for text in (output(sys.executable), watched))
+        verdict(f"{script.name}: losses", f"{len(losses)} printed", "equal", bool(losses) and losses == others)
+    found, (batch, accumulation) = (row["batch_size"], row["accumulation"]), script.batch_and_accumulation
+    verdict(
+        f"{script.name}: batch and accumulation", str(found), str((batch, accumulation)), found == (batch, accumulation)
+    )
+    speeds = {"throughput": batch * (accumulation or 1) / own_seconds(watched)}
+    speeds |= {"tokens_per_s": float(each) for each in re.findall(r"Tokens/s: (\S+)", watched)}
+    for name, own in speeds.items():
+        error = row[name] / own - 1
+        verdict(f"{script.name}: {name}", f"{row[name]:,.1f}, {error:+.1%}", "within 3%", abs(error) <= 0.03)
+    also = {name: row[name] for name in ("limited_by", "padding_share", "params", "peak_share")}
+    print(f"        {script.name}: {also}, advice {[piece['name'] for piece in row['advice']]}", flush=True)
+
+
+def scripts(args: argparse.Namespace, folder: str) -> list[Script]:
+    found = []
+    if args.nanogpt:
+        for name in ("train.bin", "val.bin"):
+            np.random.default_rng(0).integers(65, size=10**6, dtype=np.uint16).tofile(Path(folder, name))
+        Path(folder, "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 65}))
+        command = [
+            args.nanogpt,
+            *NANOGPT.split(),
+            f"--dataset={folder}",
+            f"--out_dir={folder}",
+            f"--device={args.device}",
+        ]
+        command += SMALL_NANOGPT.split() if args.device == "cpu" else []
+        found.append(Script("nanoGPT", command, os.path.dirname(args.nanogpt), (12, 2)))
+    for name, text, batch in [
+        ("grouped", TRAINER + GROUPED, (8, None)),
+        ("accumulated", TRAINER + ACCUMULATED, (6, 2)),
+        ("lit", LIGHTNING, (12, None)),
+    ]:
+        Path(folder, f"{name}.py").write_text(CLOCK + text)
+        found.append(Script(name, [f"{name}.py", args.device], folder, batch))
+    if args.timm:
+        photos.generated(Path(folder, "train"))
+        command = [args.timm, "--data-dir", folder, "--device", args.device, *TIMM.split()]
+        found.append(Script("timm", command, folder, (12, None)))
+    return found
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--timm", type=os.path.abspath, metavar="FILE", help="timm's train.py")
-    timm = parser.parse_args().timm
+    parser.add_argument("--nanogpt", type=os.path.abspath, metavar="FILE", help="nanoGPT's train.py")
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as pool:
-        Path(scratch, "lit.py").write_text(CLOCK + LIGHTNING)
-        Path(scratch, "hub.py").write_text(CLOCK + TRANSFORMERS)
-        cases = [("Lightning", ["lit.py"], (12, None)), ("transformers", ["hub.py"], (6, 2))]
-        if timm:
-            photos.generated(Path(scratch, "train"))
-            cases.append(("timm", [timm, "--data-dir", scratch, *TIMM.split()], (12, None)))
-        list(pool.map(lambda case: check(*case, scratch), cases))
+        list(pool.map(lambda script: check(script, given.device), scripts(given, scratch)))

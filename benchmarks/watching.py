@@ -57,7 +57,8 @@ def seconds_per_step(steps):
 def unwatched(steps):
     from torch.optim import optimizer as module
     from torch.utils.data.dataloader import _BaseDataLoaderIter as Iterator
-    wrapped = [(Iterator, "__next__"), (Iterator, "_next_index")]
+    wrapped = [(Iterator, "__next__"), (Iterator, "_next_index"), (nn.Module, "__call__")]
+    wrapped += [(torch.autograd, "_engine_run_backward")]
     functions = [getattr(*place) for place in wrapped]
     hooks = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
     for place in wrapped:
@@ -83,9 +84,9 @@ def watched(script: Path, **settings: object) -> dict[str, Any]:
     """Our row, with what the script measured itself."""
     words = [f"--{name}={value}" for name, value in settings.items()]
     _, done = timed([*BENCHMARK, "watch", "--json", "--no-save", str(script), *words])
-    if done.returncode or len(lines := done.stdout.splitlines()) != 2:
+    if done.returncode or len(lines := done.stdout.split("\n\n")) != 2:
         sys.exit(done.stderr[-3000:])
-    return json.loads(lines[0]) | json.loads(lines[1])
+    return json.loads(lines[0]) | json.loads(lines[1].splitlines()[0])
 
 
 def cost(script: Path) -> None:

@@ -146,11 +146,12 @@ def test_compiled_models_make_the_same_graphs_and_losses():
         def __init__(self, hooked, breaks):
             super().__init__()
             self.layers, self.breaks = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1)), breaks
+            self.first = self.layers[0]
             if hooked:
                 self.layers[0].register_forward_hook(lambda _, __, y: y * 2)
         def forward(self, x):
             with torch.autocast("cpu", torch.bfloat16):
-                x = self.layers[0](x)
+                x = self.first(x)
             if self.breaks:
                 torch._dynamo.graph_break()
             return self.layers(x.float())

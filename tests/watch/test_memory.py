@@ -35,7 +35,7 @@ def test_the_peak_is_split_and_growth_is_named_with_its_line():
     healthy, leaking, clearing = watch("--json", script(body)).rows
     parts = healthy["memory_parts"]
     assert sum(parts.values()) == healthy["peak_memory_bytes"] and healthy["peak_shape"] == [4096, 512]
-    expected = {"weights": 2 * MIB, "gradients": MIB, "optimizer_state": 2 * MIB, "activations": 16 * MIB}
+    expected = {"weights": 2 * MIB, "gradients": MIB, "optimizer_state": 2 * MIB, "activations": 24 * MIB}
     assert {name: parts[name] for name in expected} == pytest.approx(expected, rel=0.1)
     found = advice(leaking)["memory_growth"]
     assert "`log.rows`" in found["text"] and "self.rows.append(" in found["place"]

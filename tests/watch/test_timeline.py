@@ -159,7 +159,8 @@ def test_mfu_is_of_every_batch_at_its_own_length_or_is_not_given():
 
 def test_a_model_of_the_registry_is_held_against_its_benchmark_runs(db):
     params = reference.counts_by_size("ResNet50", 1000)[224].params
-    script = seen(autocast=None, is_fused=False, model=WatchedModel(params, params, "fp32", 1000))
+    stock = protocol.Setup("sgd", tf32_convolution=True, tf32_matmul=False)
+    script = seen(autocast=None, is_fused=False, setup=stock, model=WatchedModel(params, params, "fp32", 1000))
     run = as_run(training := watched([step(0.2, shape=(64, 3, 224, 224))] * 50, script))
     Store(db).save(make_run(0.1, device=run.device, device_type="cuda"))
     outcome = watching.Outcome(type("Arguments", (), {"db": db, "no_save": True, "json": False}))

@@ -10,8 +10,8 @@ from trainspeed.compare import cards, flags
 from trainspeed.jobs.watch.reporter import Watched
 from trainspeed.record import Run
 
-# A line of the script is named from this share of a step on.
-NOTABLE_SHARE, MOST_LINES = 0.05, 3
+# A line of the script is named from this share of a step on, if it was found there for long enough to be no chance.
+NOTABLE_SHARE, NOTABLE_S, MOST_LINES = 0.05, 0.1, 3
 PARTS = {"optimizer_state": "optimizer state", "other": "the rest"}
 
 
@@ -28,7 +28,7 @@ def outside(run: Run, watched: Watched) -> list[dict[str, Any]]:
     lines: list[dict[str, Any]] = [
         {"function": function, "place": place, "share": share * seconds / total}
         for (function, place), seconds in sorted(found.items(), key=lambda item: -item[1])
-        if place not in script.synchronisations
+        if seconds >= NOTABLE_S and place not in script.synchronisations
     ]
     return [line for line in lines[:MOST_LINES] if line["share"] >= NOTABLE_SHARE]
 

@@ -116,17 +116,24 @@ class Memory:
             )
         return has_risen
 
-    def before_forward(self, shape: tuple[int, ...] | None) -> None:
-        left_over = sum(storage.nbytes() for result in self._results if (storage := result()) is not None)
-        self._base, self._shape, self._results = self._levels()[0] - self._steady_bytes() - left_over, shape, []
+    def _storages(self, nested: Any) -> list[Any]:
+        """Not those of which a tensor is only a part, such as a whole dataset."""
+        tensors = (each for _, each in inputs.tensors_in(nested) if type(each) is Tensor and not each.is_nested)
+        tensors = (each for each in tensors if each.layout == torch.strided and each.device == self.device)
+        found = {
+            id(storage): storage for each in tensors if (storage := each.untyped_storage()).nbytes() < 2 * each.nbytes
+        }
+        return list(found.values())
+
+    def before_forward(self, shape: tuple[int, ...] | None, call: Any) -> None:
+        """The batch counts among the activations, and so do the results of the step before."""
+        left_over = (storage for result in self._results if (storage := result()) is not None)
+        growing = sum(storage.nbytes() for storage in {id(s): s for s in (*left_over, *self._storages(call))}.values())
+        self._base, self._shape, self._results = self._levels()[0] - self._steady_bytes() - growing, shape, []
         self._parts["activations"], self.has_just_risen = 0, False
 
     def after_forward(self, result: Any) -> None:
-        results = (each for _, each in inputs.tensors_in(result) if type(each) is Tensor and not each.is_sparse)
-        storages = {
-            id(storage): storage for each in results if (storage := each.untyped_storage()).device == self.device
-        }
-        self._results += map(weakref.ref, storages.values())
+        self._results += map(weakref.ref, self._storages(result))
         self.read(FORWARD)
 
     def read(self, phase: str) -> None:

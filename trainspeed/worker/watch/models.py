@@ -137,7 +137,7 @@ class Models:
             self.memory.fullest = None  # The first step also loads code, and may compile it.
         self.memory.count(self.alive(), list(self._optimizers))
         self.memory.between_steps(self.has_evaluated)
-        self.memory.before_forward(self.open[SHAPE])
+        self.memory.before_forward(self.open[SHAPE], call)
         self.has_evaluated = False
         self._looking_s += time.perf_counter() - started
 
