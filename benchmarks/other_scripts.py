@@ -130,7 +130,8 @@ def check(script: Script, device: str) -> None:
         f"{script.name}: batch and accumulation", str(found), str((batch, accumulation)), found == (batch, accumulation)
     )
     speeds = {"throughput": batch * (accumulation or 1) / own_seconds(watched)}
-    speeds |= {"tokens_per_s": float(each) for each in re.findall(r"Tokens/s: (\S+)", watched)}
+    if printed := re.search(r"Tokens/s: (\S+)", watched):
+        speeds["tokens_per_s"] = float(printed[1])
     for name, own in speeds.items():
         error = row[name] / own - 1
         verdict(f"{script.name}: {name}", f"{row[name]:,.1f}, {error:+.1%}", "within 3%", abs(error) <= 0.03)

@@ -14,6 +14,8 @@ UNKNOWN_INPUT = "the model is called with no tensor that counts the samples"
 UNEQUAL_BATCHES = "one step has batches of several sizes, which may or may not be the same samples"
 REPEATED_CALLS = "the model is called several times for one backward pass, perhaps on the same samples"
 UNSEEN_MODEL = "no call of a model was seen, as happens inside a compiled function or a CUDA graph"
+# Why the arithmetic of a step is not counted.
+SEVERAL_MODELS = "the step has several models, or calls one without gradients"
 
 # The parts of a step.
 FORWARD, BACKWARD, UPDATE, EVALUATION = "forward pass", "backward pass", "update", "evaluation"

@@ -104,6 +104,21 @@ def test_an_outline_has_the_counts_of_its_model_and_none_of_its_weights(tmp_path
     assert (tmp_path / "outline").stat().st_size < 200_000
 
 
+@pytest.mark.slow
+def test_a_model_of_transformers_with_adapters_is_counted(tmp_path):
+    import peft
+    import transformers
+
+    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **shape))
+    ids = torch.ones(2, 12, dtype=torch.long)
+    keywords = {"input_ids": ids, "attention_mask": ids, "labels": ids}
+    whole = counted(tmp_path, model, (), keywords, is_text=True)
+    assert whole.by_length[1] == pytest.approx(6 * (4 * 16 * 16 + 3 * 16 * 32 + 16 * 50), rel=0.01)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules="all-linear"))
+    assert 0.6 < counted(tmp_path, adapted, (), keywords, is_text=True).flops / whole.flops < 0.9
+
+
 def test_the_arithmetic_of_text_is_known_at_every_length(tmp_path):
     class Decoder(nn.Module):
         def __init__(self):

@@ -50,7 +50,7 @@ def _is_it_normal(run: Run, watched: Watched, outcome: Outcome, own_ids: list[st
         yield "Benchmarks", f"of {labels.case(case.row())}, which has the same parameters:"
         yield from neighbours_text.lines(replace(case, method=run.method), near)
     if found := likeness.expected(run, watched, outcome.other_rows(run)):
-        yield from neighbours_text.expectation(run, *found)
+        yield next(neighbours_text.expectation(run, *found))  # The advice names the causes.
 
 
 def _print(args: argparse.Namespace, run: Run, watched: Watched, place: str, normal: list[tuple[str, str]]) -> None:

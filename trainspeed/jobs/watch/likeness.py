@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from trainspeed.compare import cards, reference
 from trainspeed.compare.prediction import Question
@@ -31,9 +32,10 @@ def as_benchmark(run: Run, watched: Watched) -> Run | None:
         return None
     # The head is a tiny part of the work, so the usual number of classes stands in for the script's.
     found = reference.footprint_of(names[0], size, 10, False)
-    usual = {"num_classes": 10 if found and found.counts.has_classes else None, "workers": None, "variant": None}
-    off = {"channels_last": False, "cudnn_benchmark": False, "rewrite": False, "cuda_graph": False}
-    return replace(run, model=names[0], model_hash=None, input_size=size, method=OWN_METHOD, **usual | off)  # type: ignore[arg-type]
+    usual: dict[str, Any] = {"num_classes": 10 if found and found.counts.has_classes else None, "model_hash": None}
+    usual |= {"workers": None, "variant": None, "nodes": 1, "devices_per_node": run.world_size, "method": OWN_METHOD}
+    usual |= dict.fromkeys(["channels_last", "cudnn_benchmark", "rewrite", "cuda_graph", "clipped"], False)
+    return replace(run, model=names[0], input_size=size, **usual)
 
 
 def expected(run: Run, watched: Watched, others: Iterable[Row]) -> tuple[Estimate, list[str]] | None:

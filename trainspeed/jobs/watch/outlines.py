@@ -16,6 +16,13 @@ from trainspeed.watch_messages import OutlineCounts
 
 # The script's end waits for its report, so this is as long as the report waits for a count.
 LONGEST_WAIT_S = 30
+SPARE_CORES, SPARE_BYTES = 3, 4 * 2**30
+
+
+def has_room(cores: int) -> bool:
+    """Whether the host has had cores to spare since this was last asked, and has memory to spare."""
+    busy_cores = sum(psutil.cpu_percent(percpu=True)) / 100
+    return 0 < busy_cores <= cores - SPARE_CORES and psutil.virtual_memory().available >= SPARE_BYTES
 
 
 class Count:

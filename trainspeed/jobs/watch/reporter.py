@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trainspeed import watch_messages
 from trainspeed.compare import cards
 from trainspeed.jobs.measuring import telemetry
 from trainspeed.jobs.observer import Observer
@@ -145,15 +146,12 @@ class Following:
             self._add(process, [], process.watched.script, is_last=True)
             self._close(process, stop_reason)
 
-    def _start_count(self, script: WatchedScript) -> None:
-        """While the training goes on, so that the report need not wait. Only a known card has a peak for MFU."""
+    def _start_count(self, script: WatchedScript, is_over: bool = False) -> None:
+        """Early if that takes nothing from the script, so that the report need not wait. MFU needs a known card."""
         outline = script.model.outline
-        if (
-            outline
-            and outline not in self._counts
-            and len(self._counts) < MOST_COUNTS
-            and cards.of(script.machine.device.name)
-        ):
+        if not outline or outline in self._counts or len(self._counts) == MOST_COUNTS:
+            return
+        if cards.of(script.machine.device.name) and (is_over or outlines.has_room(script.machine.host.cores or 1)):
             self._counts[outline] = outlines.Count(self._python, self._folder / outline, bool(script.autocast))
 
     def running(self) -> list[Watched]:
@@ -169,11 +167,16 @@ class Following:
             if len(self._processes) == 1:
                 process.watched.timeline.spend("other pauses", ended_at - process.since)
         # A job that is being killed may have only seconds left.
+        for watched in self.trainings if None not in reasons else ():
+            if not watched.out_of_memory:
+                self._start_count(watched.script, is_over=True)
         deadline = time.monotonic() + (outlines.LONGEST_WAIT_S if None not in reasons else 1)
         results = {name: count.result(max(0, deadline - time.monotonic())) for name, count in self._counts.items()}
         for watched in self.trainings:
             model, failure = watched.script.model, watched.out_of_memory
             watched.counts = results.get(model.outline or "", model.why_no_outline)
+            if watched.timeline.has_frozen_calls:
+                watched.counts = watch_messages.SEVERAL_MODELS
             if model.outline and failure and failure.memory.shape:
                 file, autocast = self._folder / model.outline, bool(watched.script.autocast)
                 watched.counts = outlines.Count(self._python, file, autocast, failure.memory.shape).result()

@@ -108,8 +108,8 @@ class Timeline:
         # How many steady steps have each cause in them, as it is too common to be an interruption.
         self.included = Counter[str]()
         self._held, self._recent, self._is_warm = list[WatchedStep](), deque[WatchedStep](maxlen=RECENT_STEPS), False
-        # Whether a usual step has batches of several loaders.
-        self.mixes_loaders = False
+        # Whether a usual step has batches of several loaders, and whether it calls a model with gradients off.
+        self.mixes_loaders = self.has_frozen_calls = False
         self.spend("start-up", start_up_s)
 
     def spend(self, kind: str, seconds: float) -> None:
@@ -137,7 +137,7 @@ class Timeline:
         if not self._held or (is_early and not is_last):
             return
         usual = _usual(self._recent or self._held)
-        self.mixes_loaders = bool(usual.other_batches)
+        self.mixes_loaders, self.has_frozen_calls = bool(usual.other_batches), bool(usual.evaluations)
         seen = Counter(cause for step in self._recent for cause in _causes(step, usual))
         common = {cause for cause, times in seen.items() if times > max(1, RARE * len(self._recent))} - {"compiling"}
         for step in self._held:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from trainspeed.watch_messages import (
     BACKWARD,
     FORWARD,
+    SEVERAL_MODELS,
     UNEQUAL_BATCHES,
     UNKNOWN_INPUT,
     UPDATE,
@@ -220,7 +221,7 @@ class Models:
 
     def described(self, since_step: int, optimizers: list[Any]) -> WatchedModel:
         called = [model for model in list(self._known.values()) if model.called_in >= since_step and model.device]
-        alone = called[0].outline if len(called) == 1 else {"why_no_outline": "the step has several models"}
+        alone = called[0].outline if len(called) == 1 else {"why_no_outline": SEVERAL_MODELS}
         return replace(weights.described(self.alive(max(0, since_step)), optimizers), **alone if called else {})  # type: ignore[arg-type]
 
 

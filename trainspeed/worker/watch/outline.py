@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 import sys
 from collections import OrderedDict
+from contextvars import Context, ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +70,18 @@ def _uncompiled(layer: nn.Module) -> nn.Module:
     return layer._modules.get("_orig_mod", layer)  # type: ignore[return-value]
 
 
+def variable(name: str, defaults: list[Any]) -> ContextVar[Any]:
+    return ContextVar(name, default=defaults[0]) if defaults else ContextVar(name)
+
+
+def _reduced_variable(value: ContextVar[Any]) -> Any:
+    """The layers of transformers refer to some, and pickle refuses them."""
+    try:
+        return variable, (value.name, [Context().run(value.get)])
+    except LookupError:
+        return variable, (value.name, [])
+
+
 class _Bounded(io.BytesIO):
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > MOST_BYTES:
@@ -86,6 +99,8 @@ def save(outline: Outline, file: str) -> None:
                 return _reduced_tensor(value)
             if issubclass(kind, nn.Module):
                 return _reduced_layer(value)
+            if kind is ContextVar:
+                return _reduced_variable(value)
             return (torch.device, ("meta",)) if kind is torch.device else super().reducer_override(value)
 
     # The user's own code travels whole. Importing it again could start another training.
