@@ -91,7 +91,7 @@ def watched(script: Path, **settings: object) -> dict[str, Any]:
 
 def cost(script: Path) -> None:
     cases = [("ResNet50 64 x 224", 0.01, {"steps": 20, "toggle": 5})]
-    cases += [("a small step", 0.03, {"tiny": 6, "workers": 0, "steps": 5, "toggle": 400})]
+    cases += [("a small step", 0.03, {"tiny": 9, "workers": 0, "steps": 5, "toggle": 400})]
     for name, bar, settings in cases:
         row = watched(script, **settings)
         verdict(

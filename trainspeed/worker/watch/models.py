@@ -43,6 +43,7 @@ class Model:
         self.module, self.number, self.inputs = weakref.ref(module, forget), number, inputs.Inputs(module)
         first = next(module.parameters(), None)
         self.device = None if first is None else first.device
+        self.is_on_card = first is not None and first.is_cuda
         self.trains = any(weight.requires_grad for weight in module.parameters())
         # The latest step in which it was called with gradients on, and the steps that were looked into.
         self.called_in, self.looked_in, self.largest = -1, list[int](), 0.0
@@ -126,7 +127,7 @@ class Models:
         is_repeat = model.looked_in[-1:] == [step] and size <= model.largest and len(self.batches) > 1
         if is_repeat or self._looking_s > LOOKING_S + LOOKING_SHARE * (started - self._began):
             return
-        if model.device.type == "cuda" and _forbids_waiting():
+        if model.is_on_card and _forbids_waiting():
             return
         model.looked_in = [*model.looked_in[-1:], step] if step not in model.looked_in else model.looked_in
         model.largest, self.wants_look, self.place = max(model.largest, LARGER * size), False, places.current()
@@ -134,7 +135,7 @@ class Models:
         self._call, self._layer_samples = call, None
         if not self.memory or self.memory.device != model.device:
             self.memory = Memory(model.device)
-        if model.device.type != "cuda" and len(model.looked_in) == FIRST_LOOKS and model.looked_in[0] == step - 1:
+        if not model.is_on_card and len(model.looked_in) == FIRST_LOOKS and model.looked_in[0] == step - 1:
             self.memory.fullest = None  # The first step also loads code, and may compile it.
         self.memory.count(self.alive(), list(self._optimizers))
         self.memory.between_steps(self.has_evaluated)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active, _get_dispatch_mode, _get_tracing_state
 
 from trainspeed.watch_messages import EVALUATION, FORWARD, UPDATE, OutOfMemory, WatchedLoader, WatchedSteps, Watching
 from trainspeed.worker import faults
@@ -32,15 +33,12 @@ SHORT_STEP_S = 0.02
 # More batches than this between two updates are an evaluation, whose waits are of no interest.
 MOST_WAITS = 512
 MOST_THREAD_CHANGES = 4
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
 def _is_traced() -> bool:
     """Then the tensors are stand-ins, or lack a dimension, and asking for their shapes could change the trace."""
-    return bool(
-        torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    )
+    return bool(_are_functorch_transforms_active() or _get_tracing_state() or _get_dispatch_mode(_FAKE))
 
 
 class Watcher:
@@ -137,7 +135,7 @@ class Watcher:
             if self.models.open is None and not self.models.batches:
                 self._first_call_at = perf_counter()
             self.activity += 1
-            if not (model.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            if not (model.is_on_card and torch.cuda.is_current_stream_capturing()):
                 self.models.calling(model, call, self.steps, self._loader_samples)
         self.is_inside = True
         return perf_counter()
