@@ -76,6 +76,7 @@ def test_the_models_own_fault_is_not_blamed_on_a_part(quick):
 
 
 @pytest.mark.compiler
+@pytest.mark.slow
 def test_fast_compiles_and_trains_like_the_eager_model(quick, launcher, model_file):
     row = quick("--fast").row
     assert row["status"] == "ok" and row["compile_s"] > 0 and "fallback" not in row["flags"]

@@ -263,6 +263,7 @@ def test_the_shipped_workflow_fails_a_slowdown_of_a_fifth_in_an_imported_module(
 
 
 @pytest.mark.git
+@pytest.mark.slow
 def test_a_revision_against_the_working_tree(cli, tmp_path, monkeypatch):
     repository = Repository(tmp_path / "project", "mine")
     monkeypatch.chdir(repository.path / "benchmarks")

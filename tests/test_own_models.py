@@ -243,6 +243,7 @@ for form, code in {cases!r}:
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_the_printed_code_runs_for_every_form_of_input(device):
     run = make_run(device_type=device, precision="bf16", channels_last=True, cuda_graph=device == "cuda", lr=0.05)
     cases = [(form, snippet.code(run, planner(AMPERE, input_form=form).counts)) for form in ("tensor", "tuple", "dict")]

@@ -59,6 +59,7 @@ def test_the_model_gets_the_path_and_the_store_does_not(quick, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["ab --candidate channels_last=on", "loader --workers 0", "scale --procs 1"])
+@pytest.mark.slow
 def test_nor_does_another_command_store_it(cli, model_file, tmp_path, command):
     (data := tmp_path / "of-ann").write_text("10")
     case = ["-m", model_file(extra=READS), "-b", 4, "--device", "cpu", "--threads", 1, "--max-time", 0.01]

@@ -80,6 +80,7 @@ def test_pools_and_labels_stay(cli, release):
 MEASURED = [name for name in LATEST.record["measured"] if name != "watch"]
 
 
+@pytest.mark.parametrize("release", [pytest.param("format-1", marks=pytest.mark.slow), "d818696"], indirect=True)
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.compiler] if n == "fast" else []) for n in MEASURED]
 )

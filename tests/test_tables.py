@@ -11,7 +11,7 @@ from trainspeed import Config, InputError
 from trainspeed.cli.commands import plot
 from trainspeed.compare import evidence, flags, pooling
 from trainspeed.report.charts import batch
-from trainspeed.report.text import advice, snippet, watch_advice
+from trainspeed.report.text import advice, snippet, watch_advice, watch_summary
 from trainspeed.spec import config, optimizers, refusals
 
 
@@ -41,7 +41,8 @@ def test_a_flag_is_one_row(monkeypatch):
     leaky = flags.Flag("it leaked", lambda run: f"mend {run.model}.", is_ranked=False, speaks_for_card=False)
     monkeypatch.setitem(flags.FLAGS, "leaky", leaky)
     run = flags.with_flags(make_run(), leaky=True)
-    assert advice.warnings(run) == [("leaky", "mend ResNet50.")] and advice.of_watched(run) == [("leaky", "it leaked.")]
+    assert advice.warnings(run) == [("leaky", "mend ResNet50.")]
+    assert ("leaky", "it leaked.") in watch_summary.warnings(run, None)
     assert pooling.why_unranked(run.row()) == "leaky" and not evidence.is_undisturbed(run.row())
 
 
@@ -62,7 +63,7 @@ def test_a_view_is_one_row_and_its_chart(monkeypatch, cli, shipped, tmp_path):
 def test_a_piece_of_advice_is_one_row(monkeypatch):
     pieces = {"small": lambda *_: [(0.1, "Do a little.", None)], "large": lambda *_: [(0.5, "Do much.", "train.py:3")]}
     monkeypatch.setattr(watch_advice, "PIECES", pieces)
-    assert [piece.row() for piece in watch_advice.advise(make_run(), None)] == [
+    assert [piece.row() for piece in watch_advice.advise(make_run(), SimpleNamespace(out_of_memory=None))] == [
         {"name": "large", "text": "Do much.", "place": "train.py:3"},
         {"name": "small", "text": "Do a little.", "place": None},
     ]

@@ -69,8 +69,8 @@ def test_bert_base_has_the_loss_and_gradients_of_transformers():
     [
         ("ResNeSt50", 224, 27_483_240),
         ("ResNeSt101", 256, 48_275_016),
-        ("ResNeSt200", 320, 70_201_544),
-        ("ResNeSt269", 416, 110_929_480),
+        pytest.param("ResNeSt200", 320, 70_201_544, marks=pytest.mark.slow),
+        pytest.param("ResNeSt269", 416, 110_929_480, marks=pytest.mark.slow),
     ],
 )
 def test_resnest_sizes(cli, name, size, params):
@@ -81,7 +81,10 @@ def test_resnest_sizes(cli, name, size, params):
 
 @pytest.mark.parametrize(
     ("arguments", "optimizer", "lr"),
-    [("BERT_base -s 16 --clip 1.0", "adamw", 1e-4), ("WideDeep -s 2 --precision bf16", "sgd", 0.01)],
+    [
+        pytest.param("BERT_base -s 16 --clip 1.0", "adamw", 1e-4, marks=pytest.mark.slow),
+        ("WideDeep -s 2 --precision bf16", "sgd", 0.01),
+    ],
 )
 def test_real_steps(cli, arguments, optimizer, lr):
     row = cli("-m", *arguments.split(), "-b", 2, "--steps", 1, "--warmup", 0, "--json").row
@@ -92,7 +95,9 @@ def test_a_sequence_too_long_for_bert(cli):
     assert "-s 512 works" in cli("-m", "BERT_base", "-s", 513).error
 
 
-@pytest.mark.parametrize(("name", "losses"), [("FasterRCNN", 4), ("RetinaNet", 2), ("DeepLabV3", 2)])
+@pytest.mark.parametrize(
+    ("name", "losses"), [pytest.param("FasterRCNN", 4, marks=pytest.mark.slow), ("RetinaNet", 2), ("DeepLabV3", 2)]
+)
 def test_detection_and_segmentation_train_every_weight_with_their_real_losses(name, losses):
     trainer = trained(name, steps=1, batch_size=2, input_size=64, checkpointing=True)
     # At this size no box is large enough for the pyramid's top levels.

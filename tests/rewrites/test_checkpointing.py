@@ -327,6 +327,7 @@ def test_a_result_that_a_block_holds_does_not_keep_earlier_steps_alive():
 
 
 @pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.slow
 def test_compiled_it_updates_state_once_even_if_the_compiler_gives_up_on_the_block(breaks):
     def work(block, hidden, shared):
         if breaks:

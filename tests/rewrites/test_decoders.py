@@ -102,6 +102,7 @@ def test_its_own_checkpointing_on_top_of_ours():
         pytest.param("mistral", {"sliding_window": 2}, "plain", False, False, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_compiled_in_one_graph_it_drops_only_a_mask_that_is_causal(kind, settings, call, checkpointing, drops_mask):
     plain, ours = pair(kind, checkpointing, use_cache=False, **settings)
     with small_as_large(), Compiler().watching() as compiler:

@@ -24,6 +24,7 @@ def fold(steps):
 """
 
 
+@pytest.mark.slow
 def test_scripting_copying_saving_and_an_error_in_the_model_are_as_under_python():
     body = """
     import copy, pickle, threading, warnings
