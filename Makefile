@@ -12,10 +12,10 @@ run: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q trainspeed
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-all: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 -m "not frameworks"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not frameworks"
 
 frameworks: .venv-oneflow/.installed .venv-jax/.installed
 

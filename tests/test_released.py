@@ -82,7 +82,7 @@ MEASURED = [name for name in LATEST.record["measured"] if name != "watch"]
 
 @pytest.mark.parametrize("release", [pytest.param("format-1", marks=pytest.mark.slow), "d818696"], indirect=True)
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.compiler] if n == "fast" else []) for n in MEASURED]
+    "name", [pytest.param(n, marks=[pytest.mark.compiler, pytest.mark.slow] if n == "fast" else []) for n in MEASURED]
 )
 def test_a_new_run_of_the_same_case_joins_the_old_pool(cli, release, name):
     """These cases also use every hook of a model file."""

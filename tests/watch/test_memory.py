@@ -28,6 +28,7 @@ def test_the_peak_is_split_and_growth_is_named_with_its_line():
             self.rows = []
         def add(self, step):
             self.rows.append({"step": step, "scores": torch.ones(2**18)})
+    torch.ones(4096, 512) @ torch.ones(512, 512)  # The BLAS library keeps the buffers of its first large product.
     train(lambda step: None)
     train((log := Log()).add)
     train(lambda step: log.rows.clear() if step % 10 == 0 else log.add(step))
