@@ -20,6 +20,8 @@ class Key(NamedTuple):
     num_classes: int | None
     lora: int | None
     model_args: str | None
+    # Only with those two, whose effect on a model can differ between versions of ours and of its library.
+    params: int | None
     precision: str | None
     # In the order of SWITCHES. None is unknown.
     switches: tuple[bool | None, ...]
@@ -36,6 +38,7 @@ class Key(NamedTuple):
     compression: str | None
     sync_bn: bool | None
     gather_dtype: str | None
+    memory_limit_bytes: int | None
     workers: int | None
     pipeline: str | None
     variant: str | None
@@ -53,9 +56,8 @@ class Key(NamedTuple):
 
     def task(self) -> Key:
         """The case without its recipe: the same arithmetic, by whatever means."""
-        return self.case()._replace(
-            precision=None, switches=(), weight_dtype=None, autocast_too=None, gather_dtype=None
-        )
+        types = self.case()._replace(precision=None, weight_dtype=None, autocast_too=None, gather_dtype=None)
+        return types._replace(switches=(), memory_limit_bytes=None)
 
     def is_stock(self) -> bool:
         return self.precision == STOCK.name and not any(self.switches)
@@ -77,6 +79,7 @@ def comparison_key(row: Row) -> Key:
     torchvision = row["torchvision_version"] and f"torchvision {minor_version(row['torchvision_version'])}"
     derived = {
         "workload": row["model_hash"] or row["model"],
+        "params": row["params"] if row["lora"] or row["model_args"] else None,
         "switches": tuple(row[name] if name in FIRST_SWITCHES else bool(row[name]) for name in SWITCHES),
         "weight_dtype": narrow_weights(row["weight_dtype"]),
         "threads": row["threads"] if row["device_type"] == "cpu" else None,

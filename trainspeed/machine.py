@@ -7,6 +7,13 @@ from typing import Any
 
 from trainspeed.names import UNKNOWN_DEVICE, canonical_device
 
+# What the driver and its libraries take of a card, beside PyTorch's tensors.
+CONTEXT_BYTES = round(0.9 * 2**30)
+
+
+def room_for_tensors(card_bytes: int) -> int:
+    return card_bytes - min(CONTEXT_BYTES, card_bytes // 10)
+
 
 @dataclass(frozen=True)
 class Device:

@@ -136,6 +136,12 @@ class Counts:
     shares: dict[str, float] = field(default_factory=dict)
     # The precision of an autocast inside the model, by the type of device that it is for.
     own_autocast: dict[str, str] = field(default_factory=dict)
+    # What 4-bit weights are computed in, if the model's config says.
+    compute_dtype: str | None = None
+    # In place of `flops_per_sample` where a rewrite leaves out most of a ViT's last block.
+    flops_with_class_token: int | None = None
+    # What the user should know of how the model was built, in sentences.
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -227,6 +233,7 @@ class Finished:
     setup: Setup | None = None
     # What the rewrites changed in the model, and what they left and why.
     rewrites: list[str] = field(default_factory=list)
+    has_class_token_rewrite: bool = False
 
 
 @dataclass(frozen=True)

@@ -169,6 +169,7 @@ class Run:
     data_wait_s: float | None = None
     speedup_if_fed: float | None = None
     rewrite_version: int | None = None
+    memory_limit_bytes: int | None = None
 
     samples: tuple[Sample, ...] = field(default=(), repr=False)
     details: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)

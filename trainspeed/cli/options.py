@@ -49,7 +49,7 @@ def add_json(parser: Any) -> None:
 def add_building(add: Callable[..., object]) -> None:
     add("--set", action="append", metavar="KEY=VALUE", help="an argument for the model's build(); may be repeated")
     add("--lora", type=whole, metavar="RANK", help="freeze the model, and train adapters of this rank (needs peft)")
-    add("--weight-dtype", type=str.lower, metavar="TYPE", help=f"{' or '.join(WEIGHT_DTYPES)} (default: the model's)")
+    add("--weight-dtype", type=str.lower, metavar="TYPE", help=f"{', '.join(WEIGHT_DTYPES)} (default: the model's)")
 
 
 def add_case(parser: argparse.ArgumentParser, *, sweeps: bool = True) -> None:
@@ -87,6 +87,7 @@ def add_case(parser: argparse.ArgumentParser, *, sweeps: bool = True) -> None:
     add("--optimizer", type=str.lower, help=f"{', '.join(OPTIMIZERS)} (default: the model's own, or sgd)")
     rates = ", ".join(f"{optimizer.lr} for {name}" for name, optimizer in OPTIMIZERS.items())
     add("--lr", type=real, metavar="X", help=f"default: {rates}")
+    add("--memory-limit", type=real, metavar="GIB", help="hold the run to the memory of a smaller card")
     add("--clip", type=real, metavar="NORM", help="clip the gradients to this norm")
 
     add = parser.add_argument_group("the tuned path").add_argument

@@ -7,7 +7,7 @@ from dataclasses import replace
 from trainspeed.compare import cards, reference
 from trainspeed.compare.flags import with_flags
 from trainspeed.record import OWN_METHOD, Run
-from trainspeed.spec.precisions import narrow_weights
+from trainspeed.spec.precisions import NF4, narrow_weights
 from trainspeed.spec.registry import HUGGING_FACE
 from trainspeed.summary import FLOPS_PER_MAC
 
@@ -30,9 +30,11 @@ def _share(run: Run, peaks: cards.Card, precision: str | None) -> float | None:
 
 
 def _weight_traffic(run: Run) -> int:
-    """A step reads every weight at least once, in 16 bits at best, and training writes the trained ones back."""
+    """A step reads every weight at least once, and training writes the trained ones back."""
     params = run.params or 0
-    if run.mode != "train":
+    if run.weight_dtype == NF4:
+        return params // 2
+    if run.mode != "train":  # Autocast may keep a copy in 16 bits.
         return 2 * params
     return (2 if narrow_weights(run.weight_dtype) else 4) * (params + (run.trainable_params or params))
 

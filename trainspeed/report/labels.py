@@ -75,11 +75,15 @@ def build(row: Row) -> str:
     return ", ".join(filter(None, [arguments, row["lora"] and f"LoRA {row['lora']}"]))
 
 
+def memory_limit(row: Row) -> str:
+    return f"within {row['memory_limit_bytes'] / 2**30:g} GiB" if row["memory_limit_bytes"] else ""
+
+
 def case(row: Row) -> str:
     how = f"{row['pipeline']} pipeline" if row["mode"] == "loader" else f"{row['mode']}, {recipe(row)}"
     if row["framework"] != "torch" and row["framework"] in FRAMEWORKS:
         how += f", in {FRAMEWORKS[row['framework']]}"
-    return printable(", ".join(filter(None, [f"{row['model']} {shape(row)}", build(row), how])))
+    return printable(", ".join(filter(None, [f"{row['model']} {shape(row)}", build(row), how, memory_limit(row)])))
 
 
 def notes(row: Row) -> str:
@@ -115,6 +119,7 @@ FACETS: dict[str, Callable[[Row], str]] = {
     "accumulation": lambda row: f"{row['accumulation']} batches a step" if row["accumulation"] else "",
     "devices": _devices,
     "sharing": _sharing,
+    "memory": memory_limit,
     "variant": lambda row: row["variant"] or "",
     "threads": lambda row: (
         units.count(row["threads"], "thread") if row["device_type"] == "cpu" and row["threads"] else ""

@@ -8,10 +8,10 @@ from typing import Any
 
 from trainspeed.errors import InputError
 from trainspeed.names import printable
-from trainspeed.spec import model_arguments, registry
+from trainspeed.spec import model_arguments, model_limits, registry
 from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.spec.optimizers import OPTIMIZERS
-from trainspeed.spec.precisions import COMPRESSIONS, PRECISIONS, WEIGHT_DTYPES
+from trainspeed.spec.precisions import COMPRESSIONS, FP32, PRECISIONS, TF32, WEIGHT_DTYPES
 from trainspeed.spec.switches import SWITCHES
 
 MODES = ("train", "forward", "infer")
@@ -44,6 +44,7 @@ REAL_LIMITS = {
     "duration": WEEK,
     "timeout": WEEK,
     "price_per_hour": 1_000_000,
+    "memory_limit": 100_000,
 }
 CHOICES = {
     "mode": MODES,
@@ -128,6 +129,8 @@ class Config:
     weight_dtype: str | None = None
     # Arguments for the model's `build`, given as a mapping or as KEY=VALUE.
     set: Any = None
+    # In GiB.
+    memory_limit: float | None = None
 
     def __post_init__(self) -> None:
         self._check_values()
@@ -139,7 +142,15 @@ class Config:
     def resolved_model(self) -> registry.ModelRef:
         """With the options that change how it is built."""
         model = registry.resolve(self.model)
-        return replace(model, weight_dtype=self.weight_dtype or model.weight_dtype, lora=self.lora, arguments=self.set)
+        if not model.is_users:
+            model_limits.check(model_arguments.parse(self.set), "--set")
+        return replace(
+            model,
+            weight_dtype=self.weight_dtype or model.weight_dtype,
+            lora=self.lora,
+            arguments=self.set,
+            needs_fp32=self.precision in (FP32.name, TF32.name),
+        )
 
     def _given(self, name: str) -> bool:
         return getattr(self, name) is not None or getattr(Config, name) is not None

@@ -41,7 +41,7 @@ class Framework:
 
 
 # The fields of Config, beside precisions and switches, that not every framework honours.
-OPTIONAL = ("accumulation", "compression", "sync_bn", "profile", "lora", "weight_dtype", "set")
+OPTIONAL = ("accumulation", "compression", "sync_bn", "profile", "lora", "weight_dtype", "set", "memory_limit")
 
 
 def _is_resnet(model: ModelRef) -> bool:

@@ -46,7 +46,7 @@ def parse(given: object) -> dict[str, Any]:
 def canonical(given: object) -> str | None:
     arguments = parse(given)
     for key in arguments:
-        if not (isinstance(key, str) and key.isidentifier()):
+        if not (isinstance(key, str) and all(part.isidentifier() for part in key.split("."))):
             raise InputError(f"--set needs the name of an argument of build(), not {key!r}.")
     try:
         text = json.dumps(arguments, sort_keys=True, allow_nan=False)

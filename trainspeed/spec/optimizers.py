@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Optimizer:
-    # In torch.optim. In lower case, it is the name.
+    # In `module`. In lower case, it is the name.
     class_name: str
     lr: float
     options: Mapping[str, float]
@@ -21,6 +21,17 @@ class Optimizer:
     # The class that updates a table with sparse gradients.
     for_sparse: str = "SparseAdam"
     frameworks: tuple[str, ...] = ("torch",)
+    module: str = "torch.optim"
+    # If its state is quantised, the bytes of each number. Otherwise they have the type of the weights.
+    state_number_bytes: int | None = None
+    # Whether it works inside a CUDA graph, and on FSDP's shards.
+    can_capture: bool = True
+    can_shard: bool = True
+
+    def state_bytes(self, trained_params: int, trained_bytes: int) -> int:
+        return self.state_copies * (
+            self.state_number_bytes * trained_params if self.state_number_bytes else trained_bytes
+        )
 
 
 _ALL = ("torch", "oneflow", "jax")
@@ -29,6 +40,13 @@ _TABLE = (
     Optimizer("Adam", 1e-3, {}, 2, (7, 21), can_fuse=True, frameworks=_ALL),
     # This decay is PyTorch's default, but not OneFlow's.
     Optimizer("AdamW", 1e-3, {"weight_decay": 0.01}, 2, (7, 21), can_fuse=True, frameworks=_ALL),
+    Optimizer(
+        *("AdamW8bit", 1e-3, {"weight_decay": 0.01}, 2, (5, 5)),
+        module="bitsandbytes.optim",
+        state_number_bytes=1,
+        can_capture=False,
+        can_shard=False,
+    ),
 )
 OPTIMIZERS = {optimizer.class_name.lower(): optimizer for optimizer in _TABLE}
 USUAL_OPTIMIZER = "sgd"

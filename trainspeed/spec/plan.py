@@ -32,6 +32,7 @@ class Workload:
     # As counting found them.
     weight_dtype: str | None = None
     tokens_per_sample: int | None = None
+    params: int | None = None
 
     @property
     def trains(self) -> bool:
@@ -75,6 +76,8 @@ class Layout:
     accumulation: int | None = None
     compression: str | None = None
     sync_bn: bool = False
+    # Each rank is held to a card of this size.
+    memory_limit_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ class Plan:
             num_classes=workload.num_classes if workload.has_classes else None,
             unit=workload.unit,
             tokens_per_sample=workload.tokens_per_sample,
+            params=workload.params,
             lora=workload.model.lora,
             model_args=model_arguments.without_paths(workload.model.arguments),
             weight_dtype=workload.weight_dtype,
@@ -121,6 +125,7 @@ class Plan:
             compression=layout.compression,
             sync_bn=layout.sync_bn or None,
             gather_dtype=self.gather_dtype,
+            memory_limit_bytes=layout.memory_limit_bytes,
         )
 
     def with_recipe(self, precision: str, switches: Iterable[str] = ()) -> Plan:
@@ -132,6 +137,5 @@ class Plan:
     def alone(self) -> Plan:
         """The same in one process."""
         old = self.layout
-        return replace(
-            self, layout=Layout(old.framework, old.python, old.device, old.threads, accumulation=old.accumulation)
-        )
+        layout = Layout(old.framework, old.python, old.device, old.threads, accumulation=old.accumulation)
+        return replace(self, layout=replace(layout, memory_limit_bytes=old.memory_limit_bytes))

@@ -31,8 +31,11 @@ BF16 = Precision("bf16", peak="bf16", rounding=2e-3, loss_tolerance=3e-2, autoca
 FP8 = Precision("fp8", peak="fp8", rounding=4e-2, loss_tolerance=1e-1, autocast="bfloat16", float8=True)
 
 PRECISIONS = {precision.name: precision for precision in (STOCK, FP32, TF32, FP16, BF16, FP8)}
-# The types that --weight-dtype can ask for. Weights in fp16 lose their updates to rounding.
-WEIGHT_DTYPES = (FP32.name, BF16.name)
+# Four bits for each weight of the linear layers, as in QLoRA. The other weights, and the arithmetic, have 16.
+NF4 = "nf4"
+# The types that --weight-dtype can ask for, and those of them that would lose an update to rounding.
+WEIGHT_DTYPES = (FP32.name, BF16.name, FP16.name, NF4)
+ONLY_FROZEN = (FP16.name, NF4)
 # The types that ranks can send their gradients in.
 COMPRESSIONS = (FP16.name, BF16.name)
 

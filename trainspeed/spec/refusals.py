@@ -6,7 +6,7 @@ from trainspeed.errors import InputError
 from trainspeed.spec.config import PARALLEL_ONLY, Config, option
 from trainspeed.spec.frameworks import FRAMEWORKS, OPTIONAL
 from trainspeed.spec.optimizers import OPTIMIZERS
-from trainspeed.spec.precisions import BF16, FP32, PRECISIONS, TF32
+from trainspeed.spec.precisions import FP8, FP32, NF4, ONLY_FROZEN, PRECISIONS, TF32, narrow_weights
 from trainspeed.spec.registry import ModelRef
 from trainspeed.spec.switches import SWITCHES, Switch
 
@@ -54,6 +54,23 @@ def _check_framework(config: Config, model: ModelRef) -> None:
         raise lacking(f"--device {config.device}", f"take {' or '.join(framework.devices)}")
 
 
+def check_weights(config: Config, name: str, weight_dtype: str | None) -> None:
+    """Before counting for the type that was asked for, and after it for the one that a config brings."""
+    if weight_dtype in ONLY_FROZEN and config.mode == "train" and not config.lora:
+        raise InputError(
+            f"{name}'s weights would be {weight_dtype}, in which they cannot be trained; "
+            "add --lora 16, or use --weight-dtype bf16."
+        )
+    if narrow_weights(weight_dtype) and config.precision in (FP32.name, TF32.name):
+        raise InputError(
+            f"--precision {config.precision} needs fp32 weights, and {name}'s would be {weight_dtype}; "
+            "drop it, or use --weight-dtype fp32."
+        )
+    if weight_dtype == NF4 and (config.strategy == "fsdp" or config.precision == FP8.name):
+        other = "--strategy fsdp" if config.strategy == "fsdp" else f"--precision {FP8.name}"
+        raise InputError(f"{other} does not go with {name}'s weights in {NF4}; drop it, or use --weight-dtype bf16.")
+
+
 def check(config: Config, model: ModelRef, has_ranks: bool) -> None:
     """Refuses all that can be refused without opening a device or loading the model."""
     _check_framework(config, model)
@@ -63,11 +80,9 @@ def check(config: Config, model: ModelRef, has_ranks: bool) -> None:
     for name, switch in SWITCHES.items():
         if getattr(config, name) and (reason := obstacle(switch, config, has_ranks)):
             raise refused(switch, reason)
-    if model.weight_dtype == BF16.name and config.precision in (FP32.name, TF32.name):
-        raise InputError(
-            f"--precision {config.precision} needs fp32 weights, and {model.name}'s would be {BF16.name}; "
-            "drop it, or use --weight-dtype fp32."
-        )
+    check_weights(config, model.name, model.weight_dtype)
+    if config.strategy == "fsdp" and config.optimizer and not OPTIMIZERS[config.optimizer].can_shard:
+        raise InputError(f"--optimizer {config.optimizer} does not go with --strategy fsdp; use ddp, or adamw.")
     is_float8 = config.precision and PRECISIONS[config.precision].float8
     if is_float8 and (config.mode != "train" or config.strategy == "fsdp"):
         raise InputError(f"--precision {config.precision} is for --mode train, and does not go with --strategy fsdp.")

@@ -42,6 +42,10 @@ class ModelRef:
     weight_dtype: str | None = None
     lora: int | None = None
     arguments: str | None = None
+    # The precision asks for fp32, so frozen weights do not take the type that their config names.
+    needs_fp32: bool = False
+    # The 16-bit type that 4-bit weights are computed in. None leaves it to the config, or is bf16.
+    compute_dtype: str | None = None
 
     @property
     def is_users(self) -> bool:
@@ -56,6 +60,10 @@ def registered() -> dict[str, ModelRef]:
         name: ModelRef(name, str(ZOO / m.file), m.variant, m.size, None, m.unit, m.size_means, m.batch, m.weight_dtype)
         for name, m in table.items()
     }
+
+
+def is_diffusion(name: str) -> bool:
+    return name in registered() and Path(registered()[name].file).stem == "diffusion"
 
 
 def _fold(name: str) -> str:

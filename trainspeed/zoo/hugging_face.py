@@ -10,14 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from trainspeed.errors import InputError
-
-try:
-    import transformers
-    from transformers.models.auto import modeling_auto
-except ImportError as error:
-    raise InputError(
-        f"This model needs transformers, which cannot be loaded ({error}): pip install transformers"
-    ) from error
+from trainspeed.zoo import hugging_face_config
+from trainspeed.zoo.hugging_face_config import transformers
 
 MASKED_SHARE, IGNORED = 0.15, -100
 
@@ -35,8 +29,9 @@ class Task:
     builder: str
     table: str
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, weights: hugging_face_config.Weights) -> None:
         self.config, self.text = config, config.get_text_config(decoder=True)
+        self.weight_dtypes, self.UNQUANTISED = weights.dtypes, weights.unquantised
         lengths = (getattr(self.text, name, None) for name in ("max_target_positions", "max_position_embeddings"))
         self.longest = next((length for length in lengths if isinstance(length, int) and length > 0), None)
         self.SIZE = min(self.usual_size, self.longest or self.usual_size)
@@ -54,7 +49,7 @@ class Task:
 
     def build(self, size: int, num_classes: int) -> nn.Module:
         config = self.configured(size, num_classes)
-        # A config names the type that its weights were published in, which is not how they are trained.
+        # The weights get their type as they are made.
         model = getattr(transformers, self.builder).from_config(config, dtype=torch.float32, trust_remote_code=False)
         model.register_forward_pre_hook(_without_labels, with_kwargs=True)
         return model
@@ -78,6 +73,26 @@ class CausalLanguage(Task):
     def make_batch(self, batch_size: int, size: int, num_classes: int) -> tuple[dict[str, Tensor], None]:
         tokens = self.tokens(batch_size, size)
         return {"input_ids": tokens, "labels": tokens.clone()}, None
+
+
+class Multimodal(CausalLanguage):
+    """A language model with towers for images or sound, which get no input."""
+
+    builder, table = "AutoModelForImageTextToText", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
+
+    def idle_parts(self, model: nn.Module, prefix: str = "") -> list[str]:
+        """The outermost modules with weights that neither are nor hold the language model or its head."""
+
+        def is_language(module: nn.Module) -> bool:
+            return type(getattr(module, "config", None)) is type(self.text)
+
+        idle = []
+        for name, child in model.named_children():
+            if is_language(child) or name == "lm_head" or next(child.parameters(), None) is None:
+                continue
+            holds_it = any(map(is_language, child.modules()))
+            idle += self.idle_parts(child, f"{prefix}{name}.") if holds_it else [prefix + name]
+        return idle
 
 
 class MaskedLanguage(Task):
@@ -126,8 +141,8 @@ class ImageClassifier(Task):
     builder, table = "AutoModelForImageClassification", "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES"
     HAS_CLASSES, SAMPLE_UNIT, SIZE_MEANS = True, None, "image side"
 
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
+    def __init__(self, config: Any, weights: hugging_face_config.Weights) -> None:
+        super().__init__(config, weights)
         self.SIZE = size if isinstance(size := getattr(config, "image_size", None), int) else 224
 
     def configured(self, size: int, num_classes: int) -> Any:
@@ -155,36 +170,19 @@ class Whisper(Task):
 TASKS = (SequenceToSequence, MaskedLanguage, CausalLanguage, ImageClassifier, TextClassifier, TokenClassifier)
 
 
-def _why_unreadable(name: str, error: Exception) -> str:
-    chain: list[BaseException] = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    kinds, text = {type(cause).__name__ for cause in chain}, str(error)
-    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in chain}
-    if "GatedRepoError" in kinds:
-        return f"hf:{name} is gated: accept its terms and run `hf auth login`, or name a folder with its config."
-    if statuses & {401, 403, 404}:
-        return f"The hub has no model {name} that you may read; check the name, or log in with `hf auth login`."
-    if "LocalEntryNotFoundError" in kinds or any("Connect" in kind or "HTTP" in kind for kind in kinds):
-        return f"Cannot get {name}'s config from the hub or the cache; check the network, or name a folder that has it."
-    if "trust_remote_code" in text:
-        return f"hf:{name} needs code from the hub, which is never run; load it in a model file of your own."
-    if "does not recognize" in text:
-        return f"transformers {transformers.__version__} does not know the architecture of {name}; upgrade it."
-    reason = " ".join(text.replace(":\n", ": ").strip().splitlines()[0].split())
-    return f"transformers cannot read the config of {name}: {reason[:200].rstrip('.')}."
-
-
 def _task(name: str, config: Any) -> type[Task]:
     if config.model_type == "whisper":
         return Whisper
     architecture = (config.architectures or [""])[0]
-    offered = {task: getattr(modeling_auto, task.table).get(config.model_type) for task in TASKS}
+    tables = transformers.models.auto.modeling_auto
+    is_multimodal = getattr(config, "text_config", None) and not config.is_encoder_decoder
+    tasks = (Multimodal, *TASKS) if is_multimodal else TASKS
+    offered = {task: getattr(tables, task.table).get(config.model_type) for task in tasks}
     for task, classes in offered.items():
         if architecture in ([classes] if isinstance(classes, str) else classes or []):
             return task
     has_other_head = "For" in architecture and not architecture.endswith("ForPreTraining")
-    if not has_other_head and (possible := [task for task in TASKS if offered[task]]):
+    if not has_other_head and (possible := [task for task in tasks if offered[task]]):
         return possible[0]
     raise InputError(
         f"hf:{name} is a {architecture or config.model_type}. Only language models, text and image classifiers and "
@@ -193,17 +191,5 @@ def _task(name: str, config: Any) -> type[Task]:
 
 
 def hooks(variant: str, **changes: Any) -> Task:
-    transformers.logging.set_verbosity_error()
-    try:
-        config = transformers.AutoConfig.from_pretrained(variant, trust_remote_code=False)
-        if unknown := [key for key in changes if not hasattr(config, key)]:
-            raise InputError(f"--set {unknown[0]}: the config of this {config.model_type} has no such setting.")
-        for key, value in changes.items():
-            setattr(config, key, value)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(_why_unreadable(variant, error)) from error
-    if len(getattr(config, "layer_types", None) or []) > getattr(config, "num_hidden_layers", 0) > 0:
-        config.layer_types = config.layer_types[: config.num_hidden_layers]
-    return _task(variant, config)(config)
+    config, weights = hugging_face_config.read(variant, changes)
+    return _task(variant, config)(config, weights)

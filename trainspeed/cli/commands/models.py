@@ -72,4 +72,6 @@ def main(args: argparse.Namespace) -> int:
             terminal.warn(f"{row['model']} could not be counted: {row['why_uncounted']}.")
         elif row["unknown_operations"]:
             terminal.warn(f"The count of {row['model']} leaves out {', '.join(row['unknown_operations'])}.")
+        for note in row.get("notes", []):
+            terminal.warn(f"{row['model']}: {note}.")
     return 0

@@ -23,7 +23,7 @@ from trainspeed.spec import registry
 from trainspeed.spec.config import LARGEST
 
 # These are named only in the cases that have them.
-BUILDING = ("set", "lora", "weight_dtype", "checkpointing")
+BUILDING = ("set", "lora", "weight_dtype", "checkpointing", "memory_limit")
 
 
 def _settings(case: sweep.Entry) -> dict[str, object]:
@@ -46,6 +46,7 @@ def _name(case: sweep.Entry) -> str:
         f"{config.mode}, {settings['precision']}",
         config.weight_dtype and f"{config.weight_dtype} weights",
         "checkpointing" if config.checkpointing else None,
+        f"within {config.memory_limit:g} GiB" if config.memory_limit else None,
     ]
     return printable(", ".join(filter(None, parts)))
 

@@ -11,7 +11,7 @@ from trainspeed.jobs.launch.workers import WorkerFault
 from trainspeed.jobs.measuring.model_case import ModelCase
 from trainspeed.protocol import FirstStep
 from trainspeed.spec.plan import Layout
-from trainspeed.spec.precisions import FP32, PRECISIONS, STOCK, Precision, narrow_weights
+from trainspeed.spec.precisions import FP32, NF4, PRECISIONS, STOCK, Precision, narrow_weights
 from trainspeed.stats import distance
 from trainspeed.worker.faults import WAIVER
 
@@ -33,6 +33,8 @@ def why_not(cases: Sequence[ModelCase]) -> str | None:
         return "the sides' sizes or classes differ"
     if (first.model.lora, first.model.arguments) != (second.model.lora, second.model.arguments):
         return "the sides differ in --lora or --set"
+    if (first.weight_dtype == NF4) != (second.weight_dtype == NF4):
+        return "only one side's weights are quantised"
     return "the sides' modes differ" if first.mode != second.mode else None
 
 
@@ -60,7 +62,8 @@ def _apart(first: FirstStep, second: FirstStep) -> float:
 
 def _arithmetic(case: ModelCase) -> Precision:
     """Weights in 16 bits round like autocast."""
-    weights = PRECISIONS.get(narrow_weights(case.plan.workload.weight_dtype) or "")
+    workload = case.plan.workload
+    weights = PRECISIONS.get(workload.model.compute_dtype or narrow_weights(workload.weight_dtype) or "")
     return weights or case.plan.recipe.arithmetic
 
 

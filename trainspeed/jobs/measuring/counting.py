@@ -19,7 +19,7 @@ from trainspeed.worker.host import usable_cores
 MOST_WORKERS = 4
 LISTED = (
     *("input_size", "params", "macs", "macs_thop", "unit", "size_means", "flops_per_sample"),
-    *("unknown_operations", "why_uncounted"),
+    *("unknown_operations", "why_uncounted", "trainable_params", "notes"),
 )
 
 

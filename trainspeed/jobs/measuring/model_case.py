@@ -170,7 +170,10 @@ class ModelCase(Case[ModelSession]):
         return with_flags(run.with_details(fallbacks=fallbacks), fallback=bool(fallbacks))
 
     def run(self, sessions: Sequence[ModelSession]) -> Run:
-        return run_record.measured(self._untimed_run(sessions[0].plan, sessions[0].setup), sessions)
+        run, counts = self._untimed_run(sessions[0].plan, sessions[0].setup), self.planner.counts
+        if counts and counts.flops_with_class_token and sessions[0].finished[0].has_class_token_rewrite:
+            run = replace(run, flops_per_sample=counts.flops_with_class_token)
+        return run_record.measured(run, sessions)
 
     def failed_run(self, fault: WorkerFault) -> Run:
         return run_record.failed(self._untimed_run(self.plan, self._setup), fault.status, self._scrubbed(str(fault)))

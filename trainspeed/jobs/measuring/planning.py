@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from trainspeed import units
 from trainspeed.comparability import minor_version
 from trainspeed.errors import InputError
 from trainspeed.jobs.launch import ranks
@@ -14,8 +15,9 @@ from trainspeed.protocol import Counts, Setup
 from trainspeed.spec import refusals
 from trainspeed.spec.config import Config
 from trainspeed.spec.frameworks import FRAMEWORKS
+from trainspeed.spec.optimizers import OPTIMIZERS, Optimizer
 from trainspeed.spec.plan import Layout, Plan, Recipe, Workload
-from trainspeed.spec.precisions import BF16, FP16, FP32, PRECISIONS, STOCK, TF32, Precision, narrow_weights
+from trainspeed.spec.precisions import BF16, FP16, FP32, NF4, PRECISIONS, STOCK, TF32, Precision, narrow_weights
 from trainspeed.spec.registry import ModelRef, with_imports
 from trainspeed.spec.switches import SWITCHES, Switch
 
@@ -46,11 +48,13 @@ class Planner:
         """The parts in `failed`, switches or "precision", have been tried, and --fast leaves them out."""
         refusals.check(config, self.model, ranks.has_ranks(config))
         self._check_device(config)
+        if self.counts and not self.model.is_users:
+            refusals.check_weights(config, self.model.name, self.counts.weight_dtype)
         if self._has_own_update(config):
             refusals.check_own_step(config, self.model, ranks.has_ranks(config))
         precision = self._precision(config, failed)
         recipe = Recipe(precision.name, self._switches(config, precision, failed))
-        return Plan(self._workload(config), recipe, self._layout(config))
+        return Plan(self._workload(config, precision), recipe, self._layout(config))
 
     def obstacle(self, switch: Switch, config: Config) -> str | None:
         """Why a switch makes no sense for this case on this device."""
@@ -60,7 +64,16 @@ class Planner:
             return f"finds no {switch.needs_in_model} in this model"
         if switch.name == "cuda_graph" and self.counts and not self.counts.has_fixed_shapes:
             return "cannot replay this model, whose shapes depend on its data"
+        optimizer = self._named_optimizer(config)
+        if switch.name == "fused_optimizer" and optimizer and not optimizer.can_fuse:
+            return f"finds no fused form of {optimizer.class_name}"
+        if switch.name == "cuda_graph" and optimizer and not optimizer.can_capture:
+            return f"cannot replay {optimizer.class_name}, which counts its steps on the host"
         return refusals.obstacle(switch, config, ranks.has_ranks(config))
+
+    def _named_optimizer(self, config: Config) -> Optimizer | None:
+        name = config.optimizer or (self.counts and self.counts.setup.optimizer)
+        return OPTIMIZERS.get(name or "") if config.mode == "train" else None
 
     def _has_own_update(self, config: Config) -> bool:
         return bool(self.counts and self.counts.has_own_update and config.mode == "train")
@@ -77,7 +90,14 @@ class Planner:
                 f"--precision {config.precision} needs an NVIDIA GPU since Ada or Hopper, or an AMD Instinct since "
                 f"the MI300, not {device.name}; use bf16."
             )
+        if config.memory_limit and device.memory_bytes and config.memory_limit * 2**30 > device.memory_bytes:
+            raise InputError(
+                f"--memory-limit {config.memory_limit:g} is more than the {units.memory(device.memory_bytes)} of "
+                f"{device.name}; drop it."
+            )
         if device.type not in ("cuda", None):
+            if config.memory_limit:
+                raise InputError(f"--memory-limit needs a CUDA device, and this run is on {device.name}; drop it.")
             if config.sync_bn:
                 raise InputError("--sync-bn needs CUDA devices: PyTorch has no SyncBatchNorm for the CPU.")
             if config.compression == BF16.name and config.strategy != "fsdp":
@@ -89,8 +109,8 @@ class Planner:
         half = self.machine.device.half
         if not config.fast or "precision" in failed or not half or half not in FRAMEWORKS[config.framework].precisions:
             return STOCK
-        has_narrow_weights = self.counts and narrow_weights(self.counts.weight_dtype)
-        cannot_scale = config.strategy == "fsdp" or self._has_own_update(config) or has_narrow_weights
+        trains_narrow_weights = self.counts and narrow_weights(self.counts.weight_dtype) and not config.lora
+        cannot_scale = config.strategy == "fsdp" or self._has_own_update(config) or trains_narrow_weights
         return STOCK if PRECISIONS[half].scales_loss and cannot_scale else PRECISIONS[half]
 
     def _switches(self, config: Config, precision: Precision, failed: Collection[str]) -> frozenset[str]:
@@ -121,10 +141,21 @@ class Planner:
         version = minor_version(self.machine.software.torch_version) or "0"
         return self.machine.device.type == "mps" and tuple(map(int, version.split("."))) < (2, 13)
 
-    def _workload(self, config: Config) -> Workload:
+    def _compute_dtype(self, precision: Precision) -> str:
+        """Of 4-bit weights: autocast's type, or else their config's, or else the one that is fast here."""
+        if precision in (FP16, BF16):
+            return precision.name
+        return (self.counts and self.counts.compute_dtype) or self.machine.device.half or BF16.name
+
+    def _workload(self, config: Config, precision: Precision) -> Workload:
         counts = self.counts
+        model = with_imports(self.model, counts.imports.local_digest) if counts else self.model
+        weight_dtype = counts.weight_dtype if counts else model.weight_dtype
+        # A user's file may also quantise its model by itself.
+        if weight_dtype == NF4 and (model.weight_dtype or not model.is_users):
+            model = replace(model, compute_dtype=self._compute_dtype(precision))
         return Workload(
-            with_imports(self.model, counts.imports.local_digest) if counts else self.model,
+            model,
             config.mode,
             config.batch_size,
             input_size=counts.input_size if counts else config.input_size or self.model.size or 0,
@@ -134,8 +165,9 @@ class Planner:
             optimizer=config.optimizer,
             lr=config.lr,
             clip=config.clip,
-            weight_dtype=counts.weight_dtype if counts else self.model.weight_dtype,
+            weight_dtype=weight_dtype,
             tokens_per_sample=counts.tokens_per_sample if counts else None,
+            params=counts.params if counts else None,
         )
 
     def _layout(self, config: Config) -> Layout:
@@ -151,6 +183,7 @@ class Planner:
             accumulation=None if config.accumulation == 1 else config.accumulation,
             compression=config.compression,
             sync_bn=bool(config.sync_bn),
+            memory_limit_bytes=round(config.memory_limit * 2**30) if config.memory_limit else None,
         )
 
     def as_run(self, plan: Plan, setup: Setup | None = None) -> Plan:
@@ -168,8 +201,8 @@ class Planner:
             workload = replace(workload, optimizer=workload.optimizer or setup.optimizer, lr=lr)
         planned = plan.recipe.arithmetic
         recipe = replace(plan.recipe, precision=self._precision_as_run(planned, setup).name)
-        if workload.weight_dtype in (BF16.name, FP16.name):
-            precision = planned.name if planned.autocast else workload.weight_dtype
+        if (computed_in := workload.model.compute_dtype or workload.weight_dtype) in (BF16.name, FP16.name):
+            precision = planned.name if planned.autocast else str(computed_in)
             recipe = replace(recipe, precision=precision, autocast_too=bool(planned.autocast))
         return Plan(workload, recipe, replace(plan.layout, threads=setup.threads or self.machine.threads))
 

@@ -22,7 +22,7 @@ from trainspeed.record import OWN_METHOD, Run, timestamp
 from trainspeed.spec.config import Config
 from trainspeed.spec.frameworks import FRAMEWORKS
 from trainspeed.spec.plan import Plan
-from trainspeed.spec.precisions import BF16, FP16
+from trainspeed.spec.precisions import BF16, FP16, NF4, narrow_weights
 
 # Below this share of the trainable parameters, some layers are probably left out by mistake.
 PARTLY_TRAINED = 0.5
@@ -58,7 +58,7 @@ def counted(run: Run, counts: Counts, scrubbed: Callable[[str], str]) -> Run:
     run = replace(run, **{name: getattr(counts, name) for name in names})
     why = counts.why_uncounted and scrubbed(counts.why_uncounted)
     run = run.with_details(why_uncounted=why, unknown_operations=counts.unknown_operations)
-    run = run.with_details(has_varying_shapes=not counts.has_fixed_shapes or None)
+    run = run.with_details(has_varying_shapes=not counts.has_fixed_shapes or None, notes=counts.notes)
     return with_flags(run, uncounted=bool(why), undercounted=bool(counts.unknown_operations))
 
 
@@ -69,14 +69,18 @@ def _less_memory(run: Run) -> list[str]:
     helps = {
         f"--precision {BF16.name}": BF16.name in framework.precisions and run.precision not in (BF16.name, FP16.name),
         "--checkpointing": trains and "checkpointing" in framework.switches and not run.checkpointing,
-        f"--weight-dtype {BF16.name}": is_large and run.weight_dtype != BF16.name,
-        "--lora 16": trains and is_large,
+        f"--weight-dtype {BF16.name}": (is_large or run.lora) and not narrow_weights(run.weight_dtype),
+        f"--weight-dtype {NF4}": run.lora and (run.params or 0) > LARGE_PARAMS and run.weight_dtype != NF4,
+        "--optimizer adamw8bit": trains and is_large and run.optimizer == "adamw",
+        "--lora 16": trains and is_large and not run.lora,
     }
     return [name for name in helps if helps[name]]
 
 
 def failed(run: Run, status: str, cause: str) -> Run:
     if status == "oom":
+        if run.memory_limit_bytes:
+            cause += f" under --memory-limit {run.memory_limit_bytes / 2**30:g}"
         cause += f" at batch {run.batch_size}; try a smaller -b or -s"
         if run.mode != "loader" and (options := _less_memory(run)):
             cause += f", or {' or '.join(options)}"

@@ -5,13 +5,14 @@ from __future__ import annotations
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from trainspeed import paths
 from trainspeed.compare import reference
 from trainspeed.compare.evidence import is_our_step
 from trainspeed.record import AB_METHOD, Row
-from trainspeed.spec import model_arguments
+from trainspeed.spec import model_arguments, registry
 from trainspeed.spec.config import MODES, Config, option
 from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.plan import Layout, Plan, Recipe, Workload
@@ -33,6 +34,7 @@ def command(plan: Plan) -> str:
         **{name: getattr(layout, name) for name in ("framework", "python", "device", "threads")},
         "procs": layout.world_size if layout.world_size > 1 and layout.nodes == 1 else None,
         **{name: getattr(layout, name) for name in ("strategy", "accumulation", "compression", "sync_bn")},
+        "memory_limit": layout.memory_limit_bytes and f"{layout.memory_limit_bytes / 2**30:g}",
         "precision": None if plan.recipe.arithmetic is STOCK else plan.recipe.precision,
         **{name: plan.recipe.has(name) for name in SWITCHES},
     }
@@ -51,7 +53,10 @@ def command_of(row: Row) -> str | None:
     if not (row["batch_size"] and row["input_size"] and row["precision"] in PRECISIONS):
         return None
     weights = narrow_weights(row["weight_dtype"])
-    model = ModelRef(row["model"], row["model"], weight_dtype=weights, lora=row["lora"], arguments=row["model_args"])
+    model = ModelRef(row["model"], row["model"], lora=row["lora"], arguments=row["model_args"])
+    usual = registry.registered().get(row["model"])
+    may_be_narrow = usual.weight_dtype if usual else row["lora"] and row["model"].startswith(registry.HUGGING_FACE)
+    model = replace(model, weight_dtype=row["weight_dtype"] if may_be_narrow else weights)
     tabled = reference.footprint_of(row["model"], None, 10, False)
     is_usual = tabled and tabled.counts.has_fixed_shapes and tabled.counts.setup.optimizer == row["optimizer"] == "sgd"
     names_optimizer = row["optimizer"] in OPTIMIZERS and not (is_usual and row["lr"] in (None, OPTIMIZERS["sgd"].lr))
@@ -69,5 +74,6 @@ def command_of(row: Row) -> str | None:
         **({"device": "cpu", "threads": row["threads"]} if row["device_type"] == "cpu" else {}),
         nodes=row["nodes"] or 1,
         sync_bn=bool(row["sync_bn"]),
+        memory_limit_bytes=row["memory_limit_bytes"],
     )
     return command(Plan(workload, Recipe(precision, frozenset(filter(row.get, SWITCHES))), layout))

@@ -9,6 +9,7 @@ from trainspeed.compare import cards
 from trainspeed.compare.pooling import interval
 from trainspeed.record import WATCHED_METHOD, Run
 from trainspeed.report.text import advice
+from trainspeed.spec import registry
 from trainspeed.units import count, duration, memory, number, plural, rate, sample
 
 MOST_KINDS = 6
@@ -41,6 +42,8 @@ def _speed(run: Run) -> str:
     if run.ci_low_s and run.ci_high_s:
         low, high = run.details.get("tokens_interval") or interval(units.in_tokens(run.row()))
         speed += f"  ({number(low, 4)} to {number(high, 4)})"
+    if registry.is_diffusion(run.model):
+        return f"{speed}; {number(run.samples_per_step / run.throughput)} s per step"
     return speed + (f"; {number(run.throughput, 4)} {rate([run.row()])}" if run.tokens_per_s else "")
 
 
@@ -85,6 +88,8 @@ def _resources(run: Run) -> Iterator[tuple[str, str]]:
     unit = sample([run.row()])
     if run.peak_memory_bytes:
         whole = f" of {memory(run.device_memory_bytes)}" if run.device_memory_bytes else ""
+        if run.memory_limit_bytes:
+            whole = f" of the {memory(run.memory_limit_bytes)} that --memory-limit set"
         kind = " (the whole process)" if run.device_type == "cpu" else ""
         yield "Peak memory", memory(run.peak_memory_bytes) + whole + kind
     if run.tflops:
@@ -148,6 +153,8 @@ def lines(run: Run) -> Iterator[tuple[str, str]]:
     if run.params is not None:
         is_partial = run.mode == "train" and run.trainable_params not in (None, run.params)
         yield "Parameters", f"{run.params:,}" + (f", of which {run.trainable_params:,} train" if is_partial else "")
+    for text in run.details.get("notes", []):
+        yield "Note", text
     if run.macs is not None:
         note = advice.thop_note(run)
         yield "GMACs", f"{number(run.macs / 1e9)} per {sample([run.row()])}" + (f"  ({note})" if note else "")

@@ -40,6 +40,8 @@ PACKAGES = {
     "timm": ["timm"],
     "transformers": ["transformers"],
     "peft": ["peft"],
+    "bitsandbytes": ["bitsandbytes"],
+    "diffusers": ["diffusers"],
     "triton": ["triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "triton-xpu"],
     "nvidia-ml-py": ["nvidia-ml-py"],
 }

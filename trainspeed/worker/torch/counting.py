@@ -18,6 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
+from trainspeed.accelerate import rewrite
 from trainspeed.errors import InputError
 from trainspeed.protocol import Counts, Inspect, Setup
 from trainspeed.spec.registry import IMAGE_SIDE, SEQUENCE
@@ -126,7 +127,7 @@ class Trial:
         first = next(iter(batches.tensors(inputs)), torch.empty(0))
         return Counts(
             self.size,
-            params=sum(weight.numel() for weight in weights),
+            params=sum(map(precision.numbers_in, weights)),
             macs=None,
             min_batch=2 if self.samples in self._values_per_channel else min(self.samples, 2),
             has_classes=file.has_classes,
@@ -136,7 +137,7 @@ class Trial:
             idle_switches=switches.idle(self.model),
             setup=Setup(self._optimizer_name()),
             trainable_params=sum(weight.numel() for weight in weights if weight.requires_grad),
-            weight_dtype=precision.dtype_of_most(weights),
+            weight_dtype=precision.weight_dtype(weights),
             tokens_per_sample=(tokens // self.samples if tokens else self.size) if unit == SEQUENCE else None,
             input_form=batches.form(inputs),
             takes_images=first.dim() in (3, 4) and first.shape[-2:] == (self.size, self.size),
@@ -145,6 +146,8 @@ class Trial:
             has_loader=file.has_loader,
             has_fixed_shapes=file.has_fixed_shapes,
             own_autocast=self._autocast,
+            compute_dtype=file.configs_compute_dtype,
+            notes=file.notes,
         )
 
     def _optimizer_name(self) -> str | None:
@@ -153,28 +156,38 @@ class Trial:
         return None if self.file.make_optimizer else self.file.default_optimizer
 
 
+def _counted_step(trial: Trial) -> tuple[FlopCounter, int]:
+    """With the multiply-adds of the model's forward pass."""
+    counter, of_model = FlopCounter(), list[int]()
+    with counter, counter.naming_triton_kernels():
+        loss = trial.forward(after_model=lambda: of_model.append(counter.macs()))
+        if trial.file.ref.size:  # The registry's models are spared the time of a backward pass.
+            counter.add_plain_backward()
+        elif isinstance(loss, Tensor) and loss.requires_grad:
+            loss.backward()
+    return counter, of_model[0] if of_model else counter.macs(with_backward=False)
+
+
 def _count(file: ModelFile, request: Inspect, size: int, device: torch.device, samples: int) -> Counts:
     # A mask that is built on the meta device has no values, so a counter must see it being made.
     with FlopCounter() if device == META else contextlib.nullcontext():
         trial = Trial(file, request, size, device, samples)
     trial.watch_layers()
-    flop_counter, of_model = FlopCounter(), list[int]()
     with visible_arithmetic(trial.model):
-        with flop_counter, flop_counter.naming_triton_kernels():
-            loss = trial.forward(after_model=lambda: of_model.append(flop_counter.macs()))
-            if file.ref.size:  # The registry's models are spared the time of a backward pass.
-                flop_counter.add_plain_backward()
-            elif isinstance(loss, Tensor) and loss.requires_grad:
-                loss.backward()
+        counter, macs = _counted_step(trial)
         counts = trial.described()
+        if switches.takes_class_token(trial.model):
+            twin = Trial(file, request, size, device, samples)
+            rewrite.install(twin.model, switches.CLASS_TOKEN)
+            counts = replace(counts, flops_with_class_token=_counted_step(twin)[0].flops() // samples)
         macs_thop = _thop_macs(trial.model, trial.fresh_batch()[0])
     return replace(
         counts,
-        macs=(of_model[0] if of_model else flop_counter.macs(with_backward=False)) // samples,
+        macs=macs // samples,
         macs_thop=macs_thop and macs_thop // samples,
-        flops_per_sample=flop_counter.flops() // samples,
-        shares=flop_counter.shares(),
-        unknown_operations=sorted(flop_counter.unknown),
+        flops_per_sample=counter.flops() // samples,
+        shares=counter.shares(),
+        unknown_operations=sorted(counter.unknown),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trainspeed.machine import Device, Software
+from trainspeed.machine import Device, Software, room_for_tensors
 from trainspeed.protocol import RankPlace
 from trainspeed.spec.precisions import BF16, FP16
 from trainspeed.worker import cards, faults, host
@@ -73,6 +73,12 @@ def activate(device: torch.device) -> None:
         getattr(torch, device.type).set_device(device.index or 0)
     elif device.type == "cpu":
         host.cap_memory()
+
+
+def limit_memory(device: torch.device, card_bytes: int) -> None:
+    """From now on, PyTorch runs out of memory where it would on a card of that size."""
+    whole = torch.cuda.get_device_properties(device.index or 0).total_memory
+    torch.cuda.set_per_process_memory_fraction(room_for_tensors(card_bytes) / whole, device.index or 0)
 
 
 def synchronizer(device: torch.device) -> Any:

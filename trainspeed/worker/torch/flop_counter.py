@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +18,15 @@ from torch.utils.flop_counter import flop_registry
 
 from trainspeed.worker.torch.shapes_only import tensors_in
 
+ALL, HALF = Fraction(1), Fraction(1, 2)
 MATRIX_LIKE = re.compile(
     r"mm(_|$)|mv(_|$)|matmul|conv(?!ert)|(?<!i)linear|attention|attn|lstm|gru|rnn|dot|dist|fft|^_?linalg_(?!vector_norm)"
     r"|cholesky|solve|geqrf|ormqr"
 )
 # Any operator of another library may hide a product, but not these.
-HARMLESS = re.compile(r"^(profiler|prim|prims|c10d|_c10d_functional)::|^torchvision::(nms|_?(ps_)?roi_)")
+HARMLESS = re.compile(
+    r"^(profiler|prim|prims|c10d|_c10d_functional)::|^torchvision::(nms|_?(ps_)?roi_)|^bitsandbytes::(de)?quantize"
+)
 
 
 def _product(first: Tensor, second: Tensor) -> int:
@@ -63,13 +67,32 @@ FORMULAS: dict[str, Callable[..., int]] = {
 }
 
 
+def macs_of(func: Any, args: Any, kwargs: Any, result: Any) -> int | None:
+    """None for an operator without a formula."""
+    packet = func.overloadpacket
+    if func.namespace == "aten" and packet.__name__ in FORMULAS:
+        return FORMULAS[packet.__name__](*args)
+    if packet._qualified_op_name == "bitsandbytes::gemm_4bit":
+        return int(args[0].numel() * args[2][0])
+    return flop_registry[packet](*args, **kwargs, out_val=result) // 2 if packet in flop_registry else None
+
+
+def kind_of(name: str, args: Any) -> str:
+    """Of an operator that has multiply-adds."""
+    if not name.startswith("convolution"):
+        return "product"
+    weight, groups = (args[1], args[-1]) if name == "convolution" else (args[2], args[-2])
+    return "depthwise" if groups > 1 and weight.shape[1] == 1 else "convolution"
+
+
 @dataclass
 class Product:
     macs: int
     is_backward: bool
     # How many of its two factors need a gradient, each of which costs as much again.
     gradients: int
-    is_causal: bool = False
+    # In attention, the share of the scores that its mask lets through.
+    needed: Fraction = ALL
     kind: str = "product"
     # Computed again for checkpointing. Only its gradients count.
     is_repeat: bool = False
@@ -79,26 +102,34 @@ class Trace(NamedTuple):
     """What a square tensor has come from, on the way from attention's scores to its weights."""
 
     scores: Product | None = None
-    is_masked: bool = False
-    is_causal_weights: bool = False
+    # The share that a mask among its sources lets through, and whether a softmax has come since.
+    visible: Fraction = ALL
+    is_weights: bool = False
 
 
 def _is_square(tensor: Tensor) -> bool:
     return tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2] > 1 and tensor.numel() > 0
 
 
-def _is_causal_mask(tensor: Tensor) -> bool:
-    """One value above the diagonal, and another on it and just below."""
+def _visible(tensor: Tensor) -> Fraction:
+    """Of a causal mask or a sliding window, by its values. In a causal one the diagonal counts half."""
     if tensor.is_meta or tensor.requires_grad or tensor.layout != torch.strided:
-        return False
+        return ALL
     mask = tensor[(0,) * (tensor.dim() - 2)]
-    allowed, hidden = mask[0, 0], mask[0, 1]
-    return bool(allowed != hidden and mask[1, 0] == allowed and not (mask != hidden).triu(1).any())
+    allowed, hidden, side = mask[0, 0], mask[0, -1], len(mask)
+    if allowed == hidden or mask[1, 0] != allowed:
+        return ALL
+    shown = mask != hidden
+    share, has_diagonal = Fraction(int(shown.count_nonzero()), side**2), bool(shown.diagonal().all())
+    if not shown.triu(1).any():
+        return share - Fraction(1, 2 * side) if has_diagonal else HALF
+    is_band = not shown[-1, 0] and torch.equal(mask[1:, 1:], mask[:-1, :-1])
+    return share if is_band and bool((mask[0] == allowed).eq(shown[0]).all()) else ALL
 
 
 def _trace_of(tensor: Any) -> Trace:
     if not hasattr(tensor, "_trainspeed_trace"):
-        tensor._trainspeed_trace = Trace(is_masked=_is_causal_mask(tensor))
+        tensor._trainspeed_trace = Trace(visible=_visible(tensor))
     return tensor._trainspeed_trace
 
 
@@ -141,37 +172,34 @@ class FlopCounter(TorchDispatchMode):
             self._note_weight(weight)
         traces = [_trace_of(tensor) for tensor in given if _is_square(tensor)]
         if macs:
-            factors = given[:2] if "conv" in name or "grouped" in name else given[-2:]
+            factors = given[:2] if "conv" in name or "grouped" in name or "4bit" in name else given[-2:]
             gradients = sum(factor.requires_grad for factor in factors) if torch.is_grad_enabled() else 0
-            kind = "product"
-            if name == "convolution":
-                kind = "depthwise" if args[-1] > 1 and args[1].shape[1] == 1 else "convolution"
-            is_causal = any(each.is_causal_weights for each in traces)
-            self.products.append(Product(macs, False, gradients, is_causal, kind, is_repeat=is_backward))
+            needed = min((each.visible for each in traces if each.is_weights), default=ALL)
+            self.products.append(Product(macs, False, gradients, needed, kind_of(name, args), is_repeat=is_backward))
         if isinstance(output := next(tensors_in(result), None), Tensor) and _is_square(output):
             trace = Trace(scores=self.products[-1]) if macs else self._followed(name, traces)
-            if any(trace):
-                output._trainspeed_trace = trace  # type: ignore[attr-defined]
+            # A mask that has values is judged by them, as a window may have been added to it.
+            is_mask = not (trace.scores or trace.is_weights or output.is_meta or output.requires_grad)
+            if trace != Trace():
+                visible = min(trace.visible, _visible(output)) if is_mask else trace.visible
+                output._trainspeed_trace = trace._replace(visible=visible)  # type: ignore[attr-defined]
         return result
 
     @staticmethod
     def _followed(name: str, traces: list[Trace]) -> Trace:
-        """A softmax of masked scores makes both of its products causal: the one before it, and the next."""
+        """A softmax of masked scores makes a share of both its products needless: the one before it, and the next."""
         scores = next((trace.scores for trace in traces if trace.scores), None)
-        is_masked = name.startswith(("tril", "triu")) or any(trace.is_masked for trace in traces)
-        if "softmax" in name and scores and is_masked:
-            scores.is_causal = True
-            return Trace(is_causal_weights=True)
-        return Trace(scores, is_masked, any(trace.is_causal_weights for trace in traces))
+        visible = min([HALF if name.startswith(("tril", "triu")) else ALL, *(trace.visible for trace in traces)])
+        if "softmax" in name and scores and visible < ALL:
+            scores.needed = visible
+            return Trace(visible=visible, is_weights=True)
+        return Trace(scores, visible, any(trace.is_weights for trace in traces))
 
     def _macs(self, func: Any, args: Any, kwargs: Any, result: Any) -> int:
-        packet = func.overloadpacket
-        full_name, is_torchs = packet._qualified_op_name, func.namespace == "aten"
-        if is_torchs and packet.__name__ in FORMULAS:
-            return FORMULAS[packet.__name__](*args)
-        if packet in flop_registry:
-            return flop_registry[packet](*args, **kwargs, out_val=result) // 2
-        if MATRIX_LIKE.search(packet.__name__) if is_torchs else not HARMLESS.search(full_name):
+        if (macs := macs_of(func, args, kwargs, result)) is not None:
+            return macs
+        name, full_name = func.overloadpacket.__name__, func.overloadpacket._qualified_op_name
+        if MATRIX_LIKE.search(name) if func.namespace == "aten" else not HARMLESS.search(full_name):
             self.unknown.add(full_name)
         return 0
 
@@ -215,12 +243,12 @@ class FlopCounter(TorchDispatchMode):
         return shares
 
     def flops(self) -> int:
-        """Causal attention needs half of its products.
+        """Causal attention needs half of its products, and a sliding window fewer.
 
         Where nothing is frozen, the first layer's unneeded input gradient is counted too, as the usual 6 x MACs does.
         """
-        causal = [product for product in self.products if product.is_causal]
-        needless = sum(each.macs * (each.gradients + (0 if each.is_repeat else 1)) for each in causal) // 2
+        passes = ((each, each.gradients + (0 if each.is_repeat else 1)) for each in self.products)
+        needless = int(sum(each.macs * (1 - each.needed) * count for each, count in passes))
         trains_everything = not self._met_frozen and all(self._has_gradient.values())
         first_layers = sum(product.macs for product in self.products if product.gradients == 1)
         return 2 * (self.macs() - needless + (first_layers if trains_everything else 0))

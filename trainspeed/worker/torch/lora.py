@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import warnings
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from trainspeed.accelerate.checkpointing.blocks import repeated_blocks
 from trainspeed.errors import InputError
+from trainspeed.worker import extras
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def _is_linear(layer: nn.Module) -> bool:
-    return type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"  # GPT-2's linear layer in transformers
+def is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"  # GPT-2's linear layer in transformers
 
 
 def _is_convolution(layer: nn.Module) -> bool:
@@ -22,35 +27,80 @@ def _is_convolution(layer: nn.Module) -> bool:
     return isinstance(layer, CONVOLUTIONS) and layer.groups == 1 and set(layer.dilation) == {1}
 
 
-def _adapted_layers(model: nn.Module) -> set[nn.Module]:
-    """The linear layers of the repeated blocks, or else their convolutions. Without blocks, all but the last."""
-    inside = [layer for block in repeated_blocks(model) for layer in block.modules()]
+def _outputs(layer: Any) -> int:
+    return next(getattr(layer, name) for name in ("out_features", "out_channels", "nf") if hasattr(layer, name))
+
+
+def _returns_a_tensor(layer: Any) -> bool:
+    """A subclass may return more, as Llama 4's router does, and then peft fails."""
+    if (
+        type(layer).forward is not nn.Linear.forward
+        and isinstance(layer, nn.Linear)
+        and layer.weight.is_floating_point()
+    ):
+        with torch.no_grad(), contextlib.suppress(Exception):
+            return isinstance(layer.forward(layer.weight.new_zeros(1, layer.in_features)), Tensor)
+    return True
+
+
+def _usable(model: nn.Module, idle: Sequence[str]) -> list[nn.Module]:
+    """The linear layers and convolutions in which an adapter would run."""
+    unused = {layer for name in idle for layer in model.get_submodule(name).modules()}
+    for module in model.modules():  # These read their layers' weights without calling them.
+        if isinstance(module, nn.MultiheadAttention) or type(module).__name__.startswith("ShiftedWindowAttention"):
+            unused.update(module.children())
+    layers: list[Any] = [m for m in model.modules() if (is_linear(m) or _is_convolution(m)) and m not in unused]
+    return [layer for layer in layers if not nn.parameter.is_lazy(layer.weight) and _returns_a_tensor(layer)]
+
+
+def _adapted(model: nn.Module, num_classes: int | None, idle: Sequence[str]) -> list[nn.Module]:
+    """All linear layers but the heads. In a model whose blocks have none, the blocks' convolutions."""
+    layers, inside = _usable(model, idle), {layer for block in repeated_blocks(model) for layer in block.modules()}
+    tables = {layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)}
+
+    def is_head(layer: nn.Module) -> bool:
+        if hasattr(model, "get_output_embeddings") and _outputs(layer) != num_classes:
+            return layer is model.get_output_embeddings()  # type: ignore[operator]
+        return layer not in inside and _outputs(layer) in (num_classes, max(tables, default=None))
+
     if not inside:
-        inside = [layer for layer in model.modules() if _is_linear(layer) or _is_convolution(layer)][:-1]
-    # torchvision's Swin reads these layers' weights without calling them, so an adapter would never run.
-    uncalled = {
-        layer for m in inside if type(m).__name__.startswith("ShiftedWindowAttention") for layer in m.children()
-    }
-    return set(filter(_is_linear, inside)) - uncalled or set(filter(_is_convolution, inside))
+        return list(filter(is_linear, layers[:-1])) or layers[:-1]
+    if any(is_linear(layer) and layer in inside for layer in layers):
+        return [layer for layer in layers if is_linear(layer) and not is_head(layer)]
+    return [layer for layer in layers if layer in inside]
 
 
-def add_adapters(model: nn.Module, rank: int, num_classes: int | None) -> None:
+def linear_layers(model: nn.Module, num_classes: int | None, idle: Sequence[str]) -> list[nn.Module]:
+    """Those that get adapters."""
+    return list(filter(is_linear, _adapted(model, num_classes, idle)))
+
+
+def _pattern(model: nn.Module, layers: Collection[nn.Module]) -> str:
+    """One pattern, since peft takes a list of names as endings."""
+    return "|".join(re.escape(name) for name, layer in model.named_modules() if layer in layers)
+
+
+def _in_fp32(layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return arguments[0].float(), *arguments[1:]
+
+
+def add_adapters(model: nn.Module, rank: int, num_classes: int | None, idle: Sequence[str] = ()) -> None:
     """Freezes all else, but for a head with `num_classes` outputs, which is new and so has to be trained."""
-    try:
-        import peft
-    except ImportError as error:
-        raise InputError(f"--lora needs peft, which cannot be loaded ({error}): pip install peft") from error
-    if not (layers := _adapted_layers(model)):
+    peft = extras.load("peft", "--lora")
+    if not (layers := set(_adapted(model, num_classes, idle))):
         raise InputError("--lora finds no linear layer or convolution to adapt in this model; drop it.")
-    others = [m for m in model.modules() if m not in layers and (_is_linear(m) or _is_convolution(m))]
-    heads = [layer for layer in others if len(layer.get_parameter("weight")) == num_classes]
-    # One pattern, since peft takes a list of names as endings.
-    names = "|".join(re.escape(name) for name, layer in model.named_modules() if layer in layers)
+    heads: list[Any] = [m for m in _usable(model, idle) if m not in layers and _outputs(m) == num_classes]
+    targets = {"target_modules": _pattern(model, layers)}
+    if all(map(is_linear, layers)):  # Under this name peft also finds the experts, which are no layers.
+        others = {layer for layer in model.modules() if is_linear(layer)} - layers
+        targets = {"target_modules": "all-linear", "exclude_modules": _pattern(model, others)}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names), model)
+        peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=2 * rank, **targets), model)
     for parameter in model.parameters():
         if parameter.requires_grad:  # As peft's own wrapper does: small updates would vanish in 16 bits.
             parameter.data = parameter.data.float()
     for head in heads:
         head.requires_grad_(True)
+        if head.weight.dtype == torch.float16:  # Adam's state would underflow.
+            head.float().register_forward_pre_hook(_in_fp32)

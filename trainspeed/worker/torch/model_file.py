@@ -19,9 +19,10 @@ from trainspeed.errors import InputError
 from trainspeed.spec import model_arguments
 from trainspeed.spec.config import WHOLE_LIMITS, check_whole
 from trainspeed.spec.optimizers import OPTIMIZERS
+from trainspeed.spec.precisions import BF16, NF4
 from trainspeed.spec.registry import ModelRef
 from trainspeed.worker import faults
-from trainspeed.worker.torch import lightning, lora, precision
+from trainspeed.worker.torch import lightning, lora, precision, quantisation
 from trainspeed.worker.torch.batches import call, mapped, moved, tensors
 
 DEFAULT_SIZE = 224
@@ -81,6 +82,10 @@ class ModelFile:
             raise InputError(f"{ref.name} must define build(size, num_classes), returning an nn.Module.")
         check_whole(f"SIZE in {ref.name}", self.default_size, *WHOLE_LIMITS["input_size"])
         self._check_arguments()
+        self.configs_compute_dtype: str | None = None
+        self._asked_dtype, self.notes = ref.weight_dtype, list[str]()
+        if not ref.weight_dtype and (configured := self._own("weight_dtypes", None)):
+            self._asked_dtype, self.configs_compute_dtype = configured(bool(ref.lora) and not ref.needs_fp32)
         self.loss = getattr(self.module, "loss", default_loss)
         self._choose_step(None)
         self.has_loader = hasattr(self.module, "make_loader")
@@ -95,6 +100,10 @@ class ModelFile:
                 raise InputError(f"{name} in {ref.name} must be a few words of text, not {text!r:.60}.")
         if self.default_optimizer not in OPTIMIZERS:
             raise InputError(f"OPTIMIZER in {ref.name} must be one of {', '.join(OPTIMIZERS)}.")
+
+    def _own(self, name: str, default: Any) -> Any:
+        """A hook that only the files in zoo/ have."""
+        return default if self.is_users else getattr(self.module, name, default)
 
     def _check_arguments(self) -> None:
         if not self._arguments:
@@ -137,7 +146,7 @@ class ModelFile:
                 f"{self.ref.name} {what}: {self.explain(error)}. Fix the file; --debug shows the traceback."
             ) from error
 
-    def _construct(self, size: int, num_classes: int, device: torch.device) -> Any:
+    def _construct(self, size: int, num_classes: int, device: torch.device, dtype: str | None) -> Any:
         build = partial(self.module.build, size, num_classes, *self._variant, **self._arguments)
         # Large models initialise many times faster on a GPU, but a user's code may count on the CPU, and on fp32.
         in_place = device.type == "meta" or (device.type == "cuda" and not self.is_users)
@@ -145,8 +154,8 @@ class ModelFile:
             with contextlib.ExitStack() as stack:
                 if in_place:
                     stack.enter_context(device)
-                if self.ref.weight_dtype and not self.is_users:
-                    stack.enter_context(precision.casting_new_weights(self.ref.weight_dtype))
+                if dtype and not self.is_users:
+                    stack.enter_context(precision.casting_new_weights(dtype))
                 return build()
         except (NotImplementedError, RuntimeError, TypeError) as error:
             if self.is_users or not in_place or faults.is_out_of_memory(error):
@@ -155,17 +164,27 @@ class ModelFile:
 
     def build(self, size: int, num_classes: int, device: torch.device) -> nn.Module:
         torch.manual_seed(0)
-        model = self._construct(size, num_classes, device)
+        is_4_bit, classes = self._asked_dtype == NF4, num_classes if self.has_classes else None
+        dtype = (self.ref.compute_dtype or self.configs_compute_dtype or BF16.name) if is_4_bit else self._asked_dtype
+        construct = partial(self._construct, size, num_classes, device, dtype)
+        model = quantisation.without_linear_weights(construct, device) if is_4_bit else construct()
         if not isinstance(model, nn.Module):
             raise InputError(f"build() in {self.ref.name} must return an nn.Module, not {type(model).__name__}.")
         if lightning.defines(model, "training_step") or lightning.defines(model, "configure_optimizers"):
             lightning.stand_in_for_trainer(model)
-        if self.ref.weight_dtype:
-            precision.cast_weights(model, self.ref.weight_dtype)
+        if dtype:
+            precision.cast_weights(model, dtype)
+        idle = self._own("idle_parts", lambda model: [])(model)
+        self.notes = [f"{name} gets no input, so it is idle: it is not trained, and has no adapters" for name in idle]
+        for name in idle:
+            model.get_submodule(name).requires_grad_(False)
+        if dtype and is_4_bit:
+            layers = lora.linear_layers(model, classes, idle)
+            self.notes += quantisation.quantise(model, layers, self._own("UNQUANTISED", []), dtype, device)
         if self.ref.lora:
-            lora.add_adapters(model, self.ref.lora, num_classes if self.has_classes else None)
+            lora.add_adapters(model, self.ref.lora, classes, idle)
         self._choose_step(model)
-        self._weight_dtype = precision.dtype_of_most(model.parameters())
+        self._weight_dtype = dtype or precision.dtype_of_most(model.parameters())
         return self.adjust(model).to(device)
 
     def loader(self, batch_size: int, size: int, workers: int) -> Any:
@@ -208,6 +227,6 @@ class ModelFile:
                     f"make_batch() in {self.ref.name} ignores batch_size={batch_size}, which would make the "
                     "throughput wrong. Return tensors with that many samples."
                 )
-        if (is_ours or self.ref.weight_dtype) and (dtype := precision.DTYPES.get(self._weight_dtype or "")):
+        if (is_ours or self._asked_dtype) and (dtype := precision.DTYPES.get(self._weight_dtype or "")):
             inputs = mapped(inputs, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
         return moved(inputs, device), moved(target, device)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from trainspeed.errors import InputError
 from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.plan import Plan
+from trainspeed.worker import extras
 from trainspeed.worker.faults import NotTrained, PartFailed
 from trainspeed.worker.torch.model_file import ModelFile
 
@@ -75,7 +76,9 @@ def _dense(parameters: list[nn.Parameter], name: str, fused: bool) -> Optimizer:
     # A compiled AdamW would save another 0.6% of a Llama's step, which does not repay an optimizer of our own.
     # `fused=False` would also turn off PyTorch's default multi-tensor update.
     options = {**row.options, "fused": True} if fused else row.options
-    optimizer = getattr(torch.optim, row.class_name)(parameters, lr=row.lr, **options)
+    optimizer = getattr(extras.load(row.module, f"--optimizer {name}"), row.class_name)(
+        parameters, lr=row.lr, **options
+    )
     if fused and isinstance(optimizer, torch.optim.SGD):
         # Fused SGD leaves its momentum uninitialised if loss scaling skips the first update.
         # Starting from zero gives the same first step.

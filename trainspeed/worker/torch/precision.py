@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +37,20 @@ def with_tf32_flags(setup: Setup) -> Setup:
         return replace(setup, tf32_convolution=cudnn.allow_tf32, tf32_matmul=matmul.allow_tf32)
     convolution = cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     return replace(setup, tf32_convolution=convolution == "tf32", tf32_matmul=matmul.fp32_precision == "tf32")
+
+
+def is_quantised(weight: torch.Tensor) -> bool:
+    """By bitsandbytes, which packs two numbers into a byte."""
+    return getattr(weight, "quant_state", None) is not None
+
+
+def numbers_in(weight: Any) -> int:
+    return math.prod(weight.quant_state.shape if is_quantised(weight) else weight.shape)
+
+
+def weight_dtype(weights: Sequence[Any]) -> str | None:
+    """What a run says of its weights."""
+    return next((weight.quant_type for weight in weights if is_quantised(weight)), None) or dtype_of_most(weights)
 
 
 def dtype_of_most(weights: Iterable[torch.Tensor]) -> str | None:

@@ -31,21 +31,24 @@ def set_backend_flags(recipe: Recipe) -> None:
 
 def share_start(model: nn.Module, batch: list[Tensor], file: str) -> None:
     """The first process writes its weights and batch, and later ones read them: seeds differ between versions."""
+    # bitsandbytes cannot load a 4-bit layer's scales into a model that is built, so those layers keep their own.
+    packed = tuple(f"{name}." for name, weight in model.named_parameters() if precision.is_quantised(weight))
+    own_weights = {name: value for name, value in model.state_dict().items() if not f"{name}.".startswith(packed)}
     if file.endswith(".npz"):
         from trainspeed.worker import start_arrays  # It needs numpy.
 
         for own, array in start_arrays.exchange(file, model.state_dict(), batch, parallel.rank()):
             own.copy_(torch.from_numpy(array))
     elif not os.path.exists(file):
-        torch.save([dict(model.state_dict()), batch], file)
+        torch.save([own_weights, batch], file)
     else:
         weights, theirs = torch.load(file, map_location="cpu", weights_only=True)
-        if weights.keys() != (names := model.state_dict()).keys() and len(weights) == len(names):
-            weights = dict(zip(names, weights.values(), strict=True))  # Its layers may only have been renamed.
+        if weights.keys() != own_weights.keys() and len(weights) == len(own_weights):
+            weights = dict(zip(own_weights, weights.values(), strict=True))  # Its layers may only have been renamed.
         if [tensor.shape for tensor in batch] != [tensor.shape for tensor in theirs]:
             raise NotTrained(OTHER_SHAPES)
         try:
-            model.load_state_dict(weights)
+            model.load_state_dict(weights, strict=not packed)
         except RuntimeError as error:
             raise NotTrained(OTHER_SHAPES) from error
         if not parallel.rank():  # The other ranks keep batches of their own.

@@ -27,7 +27,7 @@ def _channels_last_weights(model: nn.Module) -> None:
     model._apply(channels_last)  # `model.to` takes one format for images and volumes alike, and fails on the other.
 
 
-_CHECKPOINTING = [rewrite.REWRITES["checkpointing"]]
+_CHECKPOINTING, CLASS_TOKEN = [rewrite.REWRITES["checkpointing"]], [rewrite.REWRITES["class_token"]]
 MODEL_CHANGES = {
     "rewrite": ModelChange(
         lambda model: rewrite.install(model, rewrite.USUAL),
@@ -45,6 +45,11 @@ def idle(model: nn.Module) -> frozenset[str]:
     """The switches that would find nothing to change."""
     changes = MODEL_CHANGES.items()
     return frozenset(name for name, change in changes if change.finds_work and not change.finds_work(model))
+
+
+def takes_class_token(model: nn.Module) -> bool:
+    """That rewrite is the only one that leaves out products."""
+    return bool(rewrite.candidates(model, CLASS_TOKEN))
 
 
 def explained(model: nn.Module, recipe: Recipe) -> list[str]:

@@ -31,6 +31,8 @@ SMALLEST_LOSS_SCALE = 2.0**-10
 class Trainer(Stepper):
     def __init__(self, file: ModelFile, plan: Plan, device: torch.device, start_file: str | None = None) -> None:
         self.plan, self.device, self.room_bytes = plan, device, devices.room(device)
+        if plan.layout.memory_limit_bytes:
+            devices.limit_memory(device, plan.layout.memory_limit_bytes)
         if plan.recipe.has("cuda_graph"):
             torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
         self.step = Step(file, plan, device, start_file)
@@ -88,6 +90,7 @@ class Trainer(Stepper):
             spilled=devices.has_spilled(self.device, self.room_bytes),
             weights=spaced_values(self.step.model.parameters(), 64).tolist() if is_replica else [],
             rewrites=switches.explained(self.step.model, self.plan.recipe),
+            has_class_token_rewrite=self.plan.recipe.has("rewrite") and switches.takes_class_token(self.step.model),
         )
 
     def alone_step_time(self, steps: int) -> float | None:

@@ -91,7 +91,7 @@ def first_loss(file: ModelFile, request: FirstLoss, device: torch.device) -> Fir
     matrices = sorted((p for p in model.parameters() if p.dim() > 1), key=lambda p: (p.shape, p.flatten()[:4].tolist()))
     torch.manual_seed(request.seed)
     if request.nudge:
-        for weight in model.parameters():
+        for weight in filter(Tensor.is_floating_point, model.parameters()):
             weight.detach().add_(weight.detach() * (request.nudge * torch.randn(weight.shape)).to(weight))
     start = [tensor.detach().to("cpu", copy=True) for tensor in (*model.parameters(), *model.buffers())]
     if trainer.set_up():  # Its steps have moved the weights.
