@@ -78,7 +78,7 @@ def build(size, num_classes):
         ("checkpoint(lambda x: attend(x, x, x, is_causal=True), x, use_reentrant=False)", 0.5),
         ("attend(x, x, x)", 1),
         ("by_hand(order[:, None] == order)", 1),
-        ("by_hand((order[:, None] - order).abs() > 1)", 1),
+        ("by_hand((order[:, None] - order).abs() > 1)", 22 / 64),
     ],
 )
 def test_attention_counts_half_if_it_is_causal_however_it_is_written(model_file, attention, share, factor):
@@ -165,3 +165,22 @@ def test_rates_follow_from_the_count():
     assert (run.tflops, run.tokens_per_s) == (pytest.approx(100), pytest.approx(100_000))
     assert plausibility.checked(run).peak_share == pytest.approx(100 / 989)
     assert run.cost_per_million_tokens == pytest.approx(0.01, rel=0.01)
+
+
+def test_the_rewritten_vit_counts_only_the_class_token_in_its_last_block():
+    counts, tokens, width = counted("VIT_b_16"), 197, 768
+    # For all other tokens: the queries, the merge and the two wide layers, and attention's two products.
+    skipped = (tokens - 1) * (10 * width**2 + 2 * tokens * width)
+    assert counts.flops_per_sample - counts.flops_with_class_token == 6 * skipped
+
+
+@pytest.mark.parametrize("rewrites", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_a_run_has_the_count_of_the_work_that_it_did(cli, tmp_path, rewrites):
+    (model := tmp_path / "vit.py").write_text(
+        "import torchvision\nSIZE = 16\n"
+        "def build(size, num_classes):\n"
+        "    return torchvision.models.VisionTransformer(size, 4, 2, 2, 16, 16, num_classes=num_classes)\n"
+    )
+    row = cli("-m", model, "-b", 2, "--device", "cpu", "--steps", 2, "--json", *["--rewrite"] * rewrites).row
+    counts = counted(model)
+    assert row["flops_per_sample"] == (counts.flops_with_class_token if rewrites else counts.flops_per_sample)

@@ -11,7 +11,7 @@ from trainspeed import Config, InputError
 from trainspeed.compare import cards
 from trainspeed.results.store import Store
 from trainspeed.spec import registry
-from trainspeed.zoo import gpt2, llama
+from trainspeed.zoo import gpt2, llama, qwen3
 
 transformers = pytest.importorskip("transformers")
 
@@ -90,6 +90,17 @@ def test_llama_has_the_loss_and_gradients_of_transformers(variant, factor, tied)
     assert_same_loss_and_gradients(llama, ours, theirs, LLAMA_NAMES, 64)
 
 
+def test_qwen3_has_the_loss_and_gradients_of_transformers():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    rotary = {"rope_type": "default", "rope_theta": 1e6}
+    config = transformers.Qwen3Config(num_hidden_layers=2, rope_parameters=rotary, **sizes)
+    ours, theirs = qwen3.build(16, 10, "qwen3_14b", **SMALL_LLAMA), transformers.Qwen3ForCausalLM(config)
+    ours.blocks[0].query_norm.weight.data.uniform_(0.5, 2)
+    names = LLAMA_NAMES | {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
+    assert_same_loss_and_gradients(qwen3, ours, theirs, names, 16)
+
+
 def test_large_models_bring_their_batch_size_and_type():
     batches = [Config(name).batch_size for name in ("ResNet50", "gpt2", "Llama_8B", "FasterRCNN", "hf:a/b")]
     assert batches == [64, 8, 1, 4, 8] and Config("GPT2", 64).batch_size == 64
@@ -152,7 +163,8 @@ def folder(tmp_path):
 def test_each_task_trains_with_its_own_loss(folder, architecture):
     trainer = trained(folder(architecture), input_size=32, num_classes=7, lora=2, checkpointing=True)
     workload, is_classifier = trainer.plan.workload, "Classification" in architecture
-    assert type(trainer.step.model).__name__ == architecture and workload.weight_dtype == "fp32"
+    assert type(trainer.step.model).__name__ == architecture
+    assert workload.weight_dtype == ("bf16" if "dtype" in CONFIGS[architecture][1] else "fp32")
     assert trainer.proof.trained_share == 1 and workload.has_classes == is_classifier
     assert workload.tokens_per_sample == (None if architecture.startswith(("ViT", "Whisper")) else 32)
     # An untrained model guesses evenly among its classes or its words.
@@ -199,7 +211,7 @@ def test_the_hubs_refusals_are_told_apart(monkeypatch, kind, status, message):
         response = type("Response", (), {"status_code": status})
         raise OSError("many\nlines") from type(kind, (Exception,), {"response": response})()
 
-    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", refuse)
+    monkeypatch.setattr(transformers.PretrainedConfig, "get_config_dict", refuse)
     with pytest.raises(InputError, match=message):
         counted("hf:some/model")
 

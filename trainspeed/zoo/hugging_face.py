@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from trainspeed.errors import InputError
+from trainspeed.worker import extras
 from trainspeed.zoo import hugging_face_config
-from trainspeed.zoo.hugging_face_config import transformers
 
+transformers = extras.load("transformers", "This model")
 MASKED_SHARE, IGNORED = 0.15, -100
 
 

@@ -82,15 +82,15 @@ class Block(nn.Module):
         self.key, self.value = (nn.Linear(shape.width, shape.key_heads * self.depth, bias=False) for _ in range(2))
         self.gate, self.expand = (nn.Linear(shape.width, shape.inner_width, bias=False) for _ in range(2))
         self.contract = nn.Linear(shape.inner_width, shape.width, bias=False)
-        self.head_norms = (
-            nn.ModuleList(nn.RMSNorm(self.depth, shape.epsilon) for _ in range(2)) if shape.norms_heads else None
-        )
+        self.norms_heads = shape.norms_heads
+        if shape.norms_heads:
+            self.query_norm, self.key_norm = (nn.RMSNorm(self.depth, shape.epsilon) for _ in range(2))
 
     def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         normed = self.first_norm(hidden)
         queries, keys, values = (f(normed).unflatten(2, (-1, self.depth)) for f in (self.query, self.key, self.value))
-        if self.head_norms:
-            queries, keys = self.head_norms[0](queries), self.head_norms[1](keys)
+        if self.norms_heads:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys = rotate(queries, cos, sin), rotate(keys, cos, sin)
         attended = attend(*(part.transpose(1, 2) for part in (queries, keys, values)))
         hidden = hidden + self.merge(attended.transpose(1, 2).flatten(2))

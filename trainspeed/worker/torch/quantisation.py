@@ -61,8 +61,11 @@ def _in_4_bits(layer: Any, dtype: torch.dtype, device: torch.device) -> nn.Modul
     options = {"compress_statistics": True, "quant_type": "nf4"}
     packed = bitsandbytes.nn.Linear4bit(*weight.shape[::-1], False, dtype, device="meta", **options)
     packed.bias = layer.bias
-    packed.weight = bitsandbytes.nn.Params4bit(weight, module=packed, **options)
-    packed.weight._quantize(device)  # `to` would do the same, but not on the meta device.
+    values, scales = bitsandbytes.functional.quantize_4bit(weight.contiguous(), **options)
+    packed.weight = bitsandbytes.nn.Params4bit(values, False, scales, module=packed, bnb_quantized=True, **options)
+    packed.quant_state = scales
+    if device.type == "meta":  # It has moved its one table of codes there, and a real model may come next.
+        bitsandbytes.functional.name2qmap.clear()
     return packed
 
 
