@@ -15,7 +15,7 @@ from statistics import median
 import numpy
 from common import BENCHMARK, PLOT, ROOT, timed, verdict
 
-from trainspeed.compare import cards, evidence, prediction, roofline
+from trainspeed.compare import cards, evidence, memory, prediction
 from trainspeed.compare.pooling import Pool
 from trainspeed.record import Row
 from trainspeed.report.leaderboard import site
@@ -93,12 +93,11 @@ def throughput(rows: Sequence[Row], by_card: bool) -> None:
         print(f"          {name}: off by {median(own):+.0%}; {described(own)}")
 
 
-def memory(rows: Sequence[Row]) -> None:
+def peak_memory(rows: Sequence[Row]) -> None:
     errors = []
     for row in (row for row in rows if row["peak_memory_bytes"] and row["device_type"] == "cuda"):
         if footprint := prediction.tabled(row):
-            factor = prediction.memory_factor([r for r in rows if r["model"] != row["model"]], bool(row["compile"]))
-            errors.append(factor * roofline.peak_memory(footprint, row) / row["peak_memory_bytes"] - 1)
+            errors.append(sum(memory.parts(footprint, row).values()) / row["peak_memory_bytes"] - 1)
     verdict("peak memory", described(errors), "median 10%", spread(errors)[0] <= 0.1)
 
 
@@ -122,7 +121,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards", action="store_true", help="also give each card's errors")
     throughput(tracked_rows(), parser.parse_args().cards)
-    memory(tracked_rows())
+    peak_memory(tracked_rows())
     with tempfile.TemporaryDirectory() as scratch:
         waiting(Path(scratch))
         leaderboard(tracked_rows(), Path(scratch))

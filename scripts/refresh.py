@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from trainspeed import Config, paths
 from trainspeed.compare import reference
+from trainspeed.footprint import FOLLOWED_RANK
 from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.measuring.counting import count_models
 from trainspeed.jobs.measuring.model_case import inspection
@@ -47,26 +48,39 @@ def _update(file: Path, names: list[str], rows: list[dict[str, Any]]) -> None:
         writer.writerows(sorted(rows, key=lambda row: order.index(row["model"])))
 
 
+def _sizes(name: str) -> list[int]:
+    """Estimates need no worker between the least and the most of those that the model takes."""
+    model = registry.resolve(name)
+    if registry.is_diffusion(name):
+        return [256, 512, 1024, 2048]
+    longer = {512 if name.startswith("BERT") else 16_384} if model.unit == registry.SEQUENCE else set()
+    return sorted({32, model.size or 32, 448, *longer})
+
+
 def _counts(names: list[str], launcher: Launcher) -> list[dict[str, Any]]:
-    cases = [(name, size) for name in names for size in sorted({32, registry.resolve(name).size or 32, 448})]
-    ten, eleven = (list(count_models([Config(n, 2, s, k) for n, s in cases], launcher)) for k in (10, 11))
-    return [
-        {column: a[column] for column in ("model", "input_size", "params", "macs")}
-        | {"params_per_class": b["params"] - a["params"], "macs_per_class": b["macs"] - a["macs"]}
-        for a, b in zip(ten, eleven, strict=True)
-        if "error" not in a
-    ]
+    cases = [(name, size) for name in names for size in _sizes(name)]
+    rows = []
+    classifiers = [case for case in cases if not registry.resolve(case[0]).unit]
+    eleven = dict(zip(classifiers, count_models([Config(n, 2, s, 11) for n, s in classifiers], launcher), strict=True))
+    for case, ten in zip(cases, count_models([Config(n, 2, s, 10) for n, s in cases], launcher), strict=True):
+        if "error" not in ten:
+            more = {f"{name}_per_class": eleven.get(case, ten)[name] - ten[name] for name in ("params", "macs")}
+            rows.append({column: ten[column] for column in ("model", "input_size", "params", "macs")} | more)
+    return rows
 
 
 def _footprints(names: list[str], launcher: Launcher) -> list[dict[str, Any]]:
+    rows = []
     with launcher.start(Config.timeout) as worker:
-        return [
-            reference.footprint_row(
-                name, autocast, worker.call(FindFootprint(inspection(Config(name, device="cpu")), autocast))
-            )
-            for name in names
-            for autocast in (False, True)
-        ]
+        for name in names:
+            for build in reference.tabled_builds(name):
+                config = Config(
+                    name, device="cpu", lora=FOLLOWED_RANK if build.has_lora else None, weight_dtype=build.weight_dtype
+                )
+                rows += reference.footprint_rows(
+                    name, build, worker.call(FindFootprint(inspection(config), build.autocast))
+                )
+    return rows
 
 
 def counts(args: argparse.Namespace) -> None:

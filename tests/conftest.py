@@ -13,6 +13,7 @@ import pytest
 from helpers import ROOT, TINY
 
 from trainspeed.cli.main import main
+from trainspeed.jobs.estimating import footprint_cache
 from trainspeed.jobs.launch import launcher as launching
 from trainspeed.results import database, runfile
 
@@ -46,6 +47,7 @@ def db(tmp_path, monkeypatch):
     """No test can touch the tracked database or leave a chart in the checkout."""
     path = tmp_path / "test.db"
     monkeypatch.setenv("TRAINSPEED_DB", str(path))
+    monkeypatch.setattr(footprint_cache, "_folder", lambda: tmp_path / "footprints")
     monkeypatch.chdir(tmp_path)
     return path
 

@@ -216,7 +216,6 @@ def test_beyond_its_evidence_it_says_so_or_declines(cli, shipped):
     apple, nvidia = (cli(*ask, name).row for name in ("M4 Max", "4080"))
     assert (apple["caveats"], apple["fits"]) == (["other_maker"], None)
     assert apple["throughput_high"] / apple["throughput"] > nvidia["throughput_high"] / nvidia["throughput"]
-    assert "one device" in cli(*ask, "4090", "--procs", 2).error
     assert "no fast bf16" in cli(*ask, "T4", "--precision", "bf16").error
     assert "need --samples" in cli(*ask, "T4", "--epochs", 3).error
 

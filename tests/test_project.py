@@ -24,6 +24,7 @@ LAYERS = [
         "stats",
         "spec",
         "machine",
+        "footprint",
         "protocol",
         "watch_messages",
         "encoding",
@@ -32,7 +33,7 @@ LAYERS = [
     *("zoo", "accelerate", "worker", "compare", "results", "jobs", "report", "library", "cli"),
 ]
 FRAMEWORKS = {"torch", "torchvision", "timm", "thop", "triton", "jax", "torchax", "oneflow", "flowvision"}
-FRAMEWORKS |= {"transformers", "peft", "torchao"}
+FRAMEWORKS |= {"transformers", "peft", "torchao", "diffusers", "bitsandbytes"}
 
 
 def imports(path):

@@ -186,19 +186,24 @@ def estimate(
     model: Any = "ResNet50",
     *,
     on: str | Sequence[str] = (),
+    fit: bool = False,
     samples: float | None = None,
+    tokens: float | None = None,
     epochs: float | None = None,
     price_per_hour: float | Mapping[str, float] | None = None,
     db: Db = None,
     **options: Any,
 ) -> list[CardEstimate]:
     """Speed, memory, time and cost on these cards, or on the common ones, fastest first. Nothing is stored."""
-    from trainspeed.jobs import estimate as job
+    from trainspeed.jobs.estimating import estimate as job
     from trainspeed.jobs.sweeps.sweep import Entry
 
     cards, saver = on.split(",") if isinstance(on, str) else list(map(str, on)), _saver(db, save=False)
     with _settings(model, options) as settings, _measuring(saver) as launcher:
-        return job.estimate(Entry.of(settings), cards, job.Job(samples, epochs, price_per_hour), saver.store, launcher)
+        size = job.Job(samples, epochs, price_per_hour, tokens)
+        found = job.estimate(Entry.of(settings), cards, size, saver.store, launcher, fit=fit)
+    # No command can name a module in memory.
+    return found if isinstance(model, str | os.PathLike | None) else [replace(each, command=None) for each in found]
 
 
 def load_runs(db: Db = None, **filters: Any) -> list[Run]:

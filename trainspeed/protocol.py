@@ -6,9 +6,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
+from trainspeed.footprint import Footprint
 from trainspeed.machine import Device, Machine
 from trainspeed.spec.plan import Plan
 from trainspeed.spec.registry import IMAGE_SIDE, ModelRef
@@ -96,6 +97,8 @@ class Imports:
     installed_digest: str | None = None
     local_files: list[str] = field(default_factory=list)
     installed_packages: list[str] = field(default_factory=list)
+    # Its code reads files or variables, so that the same code may build another model next time.
+    reads: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,8 +135,6 @@ class Counts:
     has_own_update: bool = False
     has_loader: bool = False
     has_fixed_shapes: bool = True
-    # The shares of the forward pass's multiply-adds that are in a "convolution", a "depthwise" one, or a "product".
-    shares: dict[str, float] = field(default_factory=dict)
     # The precision of an autocast inside the model, by the type of device that it is for.
     own_autocast: dict[str, str] = field(default_factory=dict)
     # What 4-bit weights are computed in, if the model's config says.
@@ -157,37 +158,26 @@ class Inspect(Request[Counts]):
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """What a step asks of a card, as eager PyTorch runs it. The first five are for each sample."""
-
-    product_flops: int
-    convolution_flops: int
-    # Of convolutions that take each channel alone, and so leave most of a card idle.
-    depthwise_flops: int
-    # Read and written by all operations.
-    traffic_bytes: int
-    # When the most activations are alive: those, and what else is held then, such as casts of the weights.
-    held_bytes: int
-    held_once_bytes: int
-    weight_bytes: int
-    trained_bytes: int
-    # How many the host has to issue.
-    operations: int
-
-
-@dataclass(frozen=True)
-class CountsAndFootprint:
+class Footprints:
     counts: Counts
-    footprint: Footprint
+    plain: Footprint
+    # None where there is nothing to checkpoint.
+    checkpointed: Footprint | None = None
+
+    def at_rank(self, rank: int | None) -> Footprints:
+        if not rank:
+            return self
+        plain, checkpointed = self.plain.at_rank(rank), self.checkpointed and self.checkpointed.at_rank(rank)
+        params = self.counts.params + plain.adapter_params - self.plain.adapter_params
+        return Footprints(replace(self.counts, params=params), plain, checkpointed)
 
 
 @dataclass(frozen=True)
-class FindFootprint(Request[CountsAndFootprint]):
+class FindFootprint(Request[Footprints]):
     """For an estimate. Nothing runs on a GPU."""
 
     inspect: Inspect
     autocast: bool
-    checkpointing: bool = False
 
 
 @dataclass(frozen=True)

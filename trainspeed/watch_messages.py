@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from trainspeed.footprint import Footprint
 from trainspeed.machine import Machine
-from trainspeed.protocol import Footprint, Setup
+from trainspeed.protocol import Setup
 
 # Why the samples of a batch cannot be counted for certain. With the first, its tokens still can.
 UNKNOWN_AXIS = "it is not clear which dimension of the model's input counts the samples"

@@ -144,7 +144,14 @@ def test_a_variable_that_turns_tf32_off_changes_the_recorded_precision(variables
 
 
 def footprint(held_bytes, flops=0):
-    return protocol.Footprint(flops, 0, 0, 10**8, held_bytes, 0, GIB, GIB, 500)
+    return protocol.Footprint(
+        product_flops=flops,
+        traffic_bytes=10**8,
+        held_bytes=held_bytes,
+        weight_bytes=GIB,
+        trained_bytes=GIB,
+        operations=500,
+    )
 
 
 def test_mfu_is_of_every_batch_at_its_own_length_or_is_not_given():

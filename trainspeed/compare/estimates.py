@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from trainspeed.comparability import comparison_key
-from trainspeed.compare import cards, evidence, prediction, roofline
+from trainspeed.compare import cards, evidence, memory, prediction, roofline
 from trainspeed.compare.cards import Card
 from trainspeed.compare.pooling import Pool, pool
 from trainspeed.compare.prediction import Question, Speeds
+from trainspeed.footprint import DIFFUSION
 from trainspeed.names import device_key
 from trainspeed.record import OWN_METHOD, Row, samples_per_step
 from trainspeed.spec.config import WHOLE_LIMITS
+from trainspeed.spec.precisions import NF4
 from trainspeed.spec.switches import SWITCHES
 from trainspeed.stats import Estimate
 
 MEASURED, ESTIMATED = "measured", "estimated"
 # Hosts issue work up to so many times faster or slower than the usual one.
 HOST_SPREAD = 1.8
+SHOWN = ("model", "batch_size", "input_size", "precision", "lora", "weight_dtype", "optimizer", "checkpointing")
+SPEEDS = ("throughput", "throughput_low", "throughput_high", "tokens_per_s", "step_time_s")
 CAVEATS = {
     "host_bound": "the CPU is likely to be the limit, so the card matters little. A larger batch or --fast helps",
     "other_maker": "not an NVIDIA card: there is little evidence, and such cards often run far below their sheet",
     "laptop": "its speed depends on the power that the laptop gives it, and the sheet may be for a low setting",
     "other_tool": "measured by another tool, whose step may differ a little from ours",
     "no_runs": "the database has no run to calibrate on, so this rests on the card's sheet alone",
+    "no_diffusion_runs": "the database has no run of a diffusion model that kept its card busy, so the range is wide",
+    "several_cards": "this is each card's memory. Their speed depends on their network, and `scale` measures it",
     "probed": "its peaks come from `doctor --probe`, and are lower than a sheet's",
 }
 
@@ -40,9 +46,10 @@ class CardEstimate:
     input_size: int
     precision: str
     # In samples per second. Predicted: an 80% range. Measured: the runs' range, or one run's interval.
-    throughput: float
-    throughput_low: float
-    throughput_high: float
+    # None for several cards.
+    throughput: float | None
+    throughput_low: float | None
+    throughput_high: float | None
     tokens_per_s: float | None
     peak_memory_bytes: int
     memory_basis: str
@@ -57,12 +64,23 @@ class CardEstimate:
     caveats: tuple[str, ...] = ()
     run_ids: tuple[str, ...] = ()
     credit: str | None = None
+    step_time_s: float | None = None
+    # They add up to the peak.
+    memory_parts: dict[str, int] = field(default_factory=dict)
+    lora: int | None = None
+    weight_dtype: str | None = None
+    optimizer: str | None = None
+    checkpointing: bool = False
+    # What runs this case, the options that --fit chose for it, and what to do if it does not fit.
+    command: str | None = None
+    chosen: dict[str, Any] = field(default_factory=dict)
+    remedy: str | None = None
 
     def row(self) -> dict[str, Any]:
         return asdict(self)
 
     def for_job(self, samples: float | None, price_per_hour: float | None) -> CardEstimate:
-        hours = samples and samples / self.throughput / 3600
+        hours = samples and self.throughput and samples / self.throughput / 3600
         return replace(
             self, hours=hours, price_per_hour=price_per_hour, cost=hours and price_per_hour and hours * price_per_hour
         )
@@ -81,6 +99,7 @@ def _is_same_case(row: Row, settings: Row) -> bool:
         return False
     keys = [comparison_key(each) for each in (row, settings)]
     free: dict[str, Any] = dict.fromkeys(["device", "threads", "batch_size", "version", "rewrite_version", "method"])
+    free["memory_limit_bytes"] = None  # It changes no speed.
     if evidence.is_our_step(row["method"]):
         return keys[0]._replace(**free) == keys[1]._replace(**free)
     free |= dict.fromkeys(["switches", "num_classes", "optimizer", "clipped", "nodes", "devices_per_node"])
@@ -94,12 +113,17 @@ def _agree(row: Row, settings: Row, columns: Iterable[str]) -> bool:
     return all((row[name] or None) == (settings[name] or None) for name in columns)
 
 
+def _uses_bitsandbytes(row: Row) -> tuple[bool, bool]:
+    """For its weights, and for its optimizer. Each costs the host much time."""
+    return row["weight_dtype"] == NF4, bool(roofline.optimizer_of(row).state_number_bytes)
+
+
 def _holds_as_much(row: Row, settings: Row) -> bool:
     """Whether that run's memory speaks for this case. The rewrites save some, but only on NVIDIA's cards."""
     card = cards.of(settings["device"])
     if row["rewrite"] and not (settings["rewrite"] and card and card.maker == "NVIDIA"):
         return False
-    alike = ("precision", "compile", "optimizer", "fused_optimizer", "accumulation", "framework")
+    alike = ("precision", "compile", "optimizer", "fused_optimizer", "accumulation", "framework", "strategy")
     return _agree(row, settings, alike) and prediction.build(row) == prediction.build(settings)
 
 
@@ -107,7 +131,6 @@ class Estimator:
     def __init__(self, rows: Sequence[Row]) -> None:
         self._rows, self._speeds = rows, dict[object, Speeds]()
         self._by_model: dict[str, list[Row]] = {}
-        self._memory_factors: dict[bool, float] = {}
 
     @cached_property
     def _figures(self) -> list[Pool]:
@@ -125,23 +148,33 @@ class Estimator:
         rows = (row for row in self._of_model(settings) if device_key(row["device"]) == device_key(settings["device"]))
         return [row for row in rows if _is_same_case(row, settings)]
 
-    def _guessed_memory(self, asked: Question, batch_size: int) -> float:
-        if (is_compiled := bool(asked.settings["compile"])) not in self._memory_factors:
-            self._memory_factors[is_compiled] = prediction.memory_factor(self._rows, is_compiled)
-        guess = roofline.peak_memory(asked.footprint, {**asked.settings, "batch_size": batch_size})
-        return self._memory_factors[is_compiled] * guess
+    def _memory_curve(self, asked: Question) -> Callable[[int], dict[str, int]]:
+        """The parts at each batch size. A run of this case on any card corrects the part that grows with the batch."""
 
-    def _memory_curve(self, asked: Question) -> Callable[[int], float]:
-        """The peak at each batch size. A run of this case on any card corrects the part that grows with the batch."""
+        def guessed(batch: int) -> dict[str, int]:
+            return memory.parts(asked.footprint, {**asked.settings, "batch_size": batch})
+
         rows = [row for row in self._of_model(asked.settings) if row["method"] == OWN_METHOD and row["status"] == "ok"]
         rows = [row for row in rows if row["peak_memory_bytes"] and row["device_type"] == "cuda"]
         if not (rows := [row for row in rows if _holds_as_much(row, asked.settings)]):
-            return partial(self._guessed_memory, asked)
+            return guessed
         known = max(rows, key=lambda row: (row["rewrite_version"] or 0, row["batch_size"]))
-        each = (known["peak_memory_bytes"] - self._guessed_memory(asked, known["batch_size"])) / known["batch_size"]
-        least = min(self._guessed_memory(asked, 0), known["peak_memory_bytes"])
-        # Beyond the run's batch, the correction may have been for something that does not grow.
-        return lambda batch: max(least, self._guessed_memory(asked, batch) + each * min(batch, known["batch_size"]))
+        each = (known["peak_memory_bytes"] - sum(guessed(known["batch_size"]).values())) / known["batch_size"]
+        least = min(sum(guessed(0).values()), known["peak_memory_bytes"])
+
+        def corrected(batch: int) -> dict[str, int]:
+            # Beyond the run's batch, the correction may have been for something that does not grow.
+            peak = sum((parts := guessed(batch)).values()) + each * min(batch, known["batch_size"])
+            return memory.with_peak(parts, max(least, peak))
+
+        return corrected
+
+    def memory_parts(self, asked: Question, batch_size: int) -> dict[str, int]:
+        return self._memory_curve(asked)(batch_size)
+
+    @staticmethod
+    def room(asked: Question, card: Card) -> int | None:
+        return min(filter(None, [card.usable_bytes, asked.settings["memory_limit_bytes"]]), default=None)
 
     def _host_seconds(self, asked: Question) -> float:
         """No longer than a whole step of as many operations has been seen to take."""
@@ -150,45 +183,49 @@ class Estimator:
             row["step_time_s"]
             for row in self._of_model(asked.settings)
             if row["method"] == OWN_METHOD and row["step_time_s"] and row["device_type"] != "cpu"
-            if _agree(row, asked.settings, alike)
+            if _agree(row, asked.settings, alike) and _uses_bitsandbytes(row) == _uses_bitsandbytes(asked.settings)
         ]
         return min([roofline.host_seconds(asked.footprint, asked.settings), *seen])
 
     def largest_batch(self, asked: Question, card: Card) -> int | None:
         """0 if not even one sample fits. Runs that fitted, and above all those that did not, overrule the guess."""
-        if not card.usable_bytes:
+        if not (room := self.room(asked, card)):
             return None
-        peak_at = self._memory_curve(asked)
+        parts_at = self._memory_curve(asked)
         fitting, too_large = 0, WHOLE_LIMITS["batch_size"][1] + 1
         while too_large - fitting > 1:
             batch = (fitting + too_large) // 2
-            if prediction.fits(peak_at(batch), card.usable_bytes):
+            if memory.needed(parts_at(batch)) <= room:
                 fitting = batch
             else:
                 too_large = batch
         rows = self._same_case(asked.settings) if card.name == card.driver_name else []
+        rows = [row for row in rows if row["memory_limit_bytes"] == asked.settings["memory_limit_bytes"]]
         ran = [row["batch_size"] for row in rows if row["status"] == "ok" and "spilled" not in row["flags"]]
         failed = [row["batch_size"] for row in rows if row["status"] == "oom" or "spilled" in row["flags"]]
         return min([max([fitting, *ran]), *(batch - 1 for batch in failed)])
 
     def predicted(self, asked: Question, card: Card) -> tuple[Estimate, list[str]]:
         """The throughput, and what makes it doubtful."""
-        if asked.footprint not in self._speeds:
-            self._speeds[asked.footprint] = Speeds(self._figures, asked)
-        speeds, settings = self._speeds[asked.footprint], asked.settings
+        # Runs of a model that the tables do not cover can be used only with the footprint that was asked about.
+        has_runs = any(prediction.is_built_alike(asked.settings, row) for row in self._of_model(asked.settings))
+        needed = asked.footprint if has_runs and not prediction.tabled(asked.settings) else None
+        if needed not in self._speeds:
+            self._speeds[needed] = Speeds(self._figures, asked)
+        speeds, settings = self._speeds[needed], asked.settings
         value, low, high = speeds.throughput(asked, card)
         assert low and high
         doubts = {
             "other_maker": card.maker != "NVIDIA",
             "laptop": "Laptop" in card.name or "Max-Q Design" in card.name,
             "no_runs": not speeds.figures,
+            "no_diffusion_runs": asked.footprint.kind == DIFFUSION and not speeds.has_diffusion,
             "probed": card.sources == "probe",
         }
         if host_s := self._host_seconds(asked):
             issued = samples_per_step(settings["batch_size"], 1, settings["accumulation"]) / host_s
-            if issued < value:
-                doubts["host_bound"] = True
-                value, low, high = issued, min(low, issued / HOST_SPREAD), min(high, issued * HOST_SPREAD)
+            doubts["host_bound"] = issued < value
+            value, low, high = min(value, issued), min(low, issued / HOST_SPREAD), min(high, issued * HOST_SPREAD)
         return Estimate(value, low, high), [name for name in doubts if doubts[name]]
 
     def _measured(self, settings: Row) -> Pool | None:
@@ -212,22 +249,29 @@ class Estimator:
             caveats += [] if evidence.is_our_step(runs.key.method) else ["other_tool"]
         else:
             speed, caveats = self.predicted(asked, card)
-        assert speed.low and speed.high
-        memory, largest = runs.middle("peak_memory_bytes") if runs else None, self.largest_batch(asked, card)
-        return CardEstimate(
+        parts, largest = self.memory_parts(asked, settings["batch_size"]), self.largest_batch(asked, card)
+        peak = runs.middle("peak_memory_bytes") if runs else None
+        parts = memory.with_peak(parts, peak) if peak else parts
+        found = CardEstimate(
             device=card.name,
             basis=MEASURED if runs else ESTIMATED,
-            **{name: settings[name] for name in ("model", "batch_size", "input_size", "precision")},
+            **{name: settings[name] for name in SHOWN},
             throughput=speed.value,
             throughput_low=speed.low,
             throughput_high=speed.high,
             tokens_per_s=settings["tokens_per_sample"] and settings["tokens_per_sample"] * speed.value,
-            peak_memory_bytes=round(memory or self._memory_curve(asked)(settings["batch_size"])),
-            memory_basis=MEASURED if memory else ESTIMATED,
-            device_memory_bytes=card.usable_bytes,
+            step_time_s=samples_per_step(settings["batch_size"], 1, settings["accumulation"]) / speed.value,
+            peak_memory_bytes=sum(parts.values()),
+            memory_parts=parts,
+            memory_basis=MEASURED if peak else ESTIMATED,
+            device_memory_bytes=self.room(asked, card),
             fits=None if largest is None else settings["batch_size"] <= largest,
             largest_batch=largest,
             caveats=tuple(caveats),
             run_ids=tuple(row["id"] for row in runs.rows) if runs else (),
             credit=runs.row["credit"] if runs else None,
         )
+        if settings["world_size"] > 1:
+            unknown: dict[str, Any] = dict.fromkeys(SPEEDS)
+            return replace(found, **unknown, caveats=("several_cards",))
+        return found

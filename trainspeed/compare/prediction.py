@@ -1,4 +1,4 @@
-"""Predict a step's time and memory on any card: the roofline's guess, corrected by the runs in the database.
+"""Predict a step's time on any card: the roofline's guess, corrected by the runs in the database.
 
 The logarithm of measured over guessed time is taken as a sum of small effects: of the model, the card, its family, the
 recipe, and pairs of those. Each effect is expected to be near zero, give or take its entry in SPREADS, and the runs
@@ -8,19 +8,20 @@ narrow that down. This is Bayesian linear regression, so the range widens by its
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
-from statistics import NormalDist, median
+from collections.abc import Hashable, Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy
 
 from trainspeed.compare import cards, evidence, reference, roofline
 from trainspeed.compare.cards import Card
-from trainspeed.compare.pooling import Pool, why_unranked
+from trainspeed.compare.pooling import Pool
+from trainspeed.footprint import DIFFUSION, OTHER, Footprint
 from trainspeed.names import device_key
-from trainspeed.protocol import Footprint
 from trainspeed.record import OWN_METHOD, Row, samples_per_step
-from trainspeed.spec.precisions import narrow_weights
+from trainspeed.spec import registry
+from trainspeed.spec.precisions import FP8, FP32, NF4, narrow_weights
 from trainspeed.stats import Estimate
 
 RANGE = 0.8
@@ -40,6 +41,12 @@ SPREADS = {
     "model by part": 0.3,
     "model by recipe": 0.08,
     "model by family": 0.14,
+    # The guess is much better for language and diffusion models, and what their runs show holds for all of that kind.
+    "kind": 0.05,
+    "kind by part": 0.1,
+    "kind by recipe": 0.05,
+    "kind by family": 0.15,
+    "model of a kind": 0.04,
     "unknown scale": 10.0,
     "run": 0.04,
 }
@@ -54,10 +61,12 @@ STAND_INS = {
     "unet": "VGG16BN",
     "ddpm": "VGG16BN",
 }
-# The allocator's gaps, as a share of the peak, and what the driver and its libraries take.
-FRAGMENTS, CONTEXT_BYTES = 0.15, 0.9 * 2**30
+# No diffusion model went into the guess's constants.
+DIFFUSION_DOUBT = 2.5
 
 Effects = dict[Hashable, float]
+# How much of each effect a case has.
+Weights = dict[tuple[object, ...], float]
 
 
 class Question(NamedTuple):
@@ -67,6 +76,11 @@ class Question(NamedTuple):
     footprint: Footprint
     # If not, the footprint is a stand-in's, and only other cards' runs of the same case give the scale.
     is_exact: bool = True
+    # BatchNorm may need two samples.
+    least_batch: int = 1
+
+    def at_batch(self, batch_size: int) -> Question:
+        return self._replace(settings={**self.settings, "batch_size": batch_size})
 
 
 def build(row: Row) -> tuple[object, ...]:
@@ -75,7 +89,7 @@ def build(row: Row) -> tuple[object, ...]:
     return *workload, bool(row["checkpointing"]), narrow_weights(row["weight_dtype"]), uses_autocast(row)
 
 
-def _is_built_alike(first: Row, second: Row) -> bool:
+def is_built_alike(first: Row, second: Row) -> bool:
     """Over 16-bit weights, autocast changes little."""
     return build({**first, "autocast_too": None}) == build({**second, "autocast_too": None})
 
@@ -85,58 +99,82 @@ def uses_autocast(row: Row) -> bool:
 
 
 def tabled(row: Row) -> Footprint | None:
-    if row["model_hash"] or row["lora"] or row["model_args"] or row["checkpointing"] or row["mode"] != "train":
+    if row["model_hash"] or row["model_args"] or row["mode"] != "train" or row["framework"] != "torch":
         return None
-    found = reference.footprint_of(row["model"], row["input_size"], row["num_classes"] or 10, uses_autocast(row))
-    is_usual = found and narrow_weights(found.counts.weight_dtype) == narrow_weights(row["weight_dtype"])
-    return found.footprint if found and is_usual and row["framework"] == "torch" else None
+    case = (
+        row["input_size"],
+        row["num_classes"] or 10,
+        uses_autocast(row),
+        row["weight_dtype"] or FP32.name,
+        row["lora"],
+    )
+    if not (found := reference.footprints_of(row["model"], *case)):
+        return None
+    return found.checkpointed if row["checkpointing"] else found.plain
 
 
 def question(row: Row, asked: Question | None = None) -> Question:
-    if footprint := asked.footprint if asked and _is_built_alike(asked.settings, row) else tabled(row):
+    if footprint := tabled(row) or (asked.footprint if asked and is_built_alike(asked.settings, row) else None):
         return Question(row, footprint, is_exact=not row["score"])
     usual = row["model"] if row["model"] in reference.models() else "GPT2" if row["tokens_per_sample"] else "ResNet50"
     name = next((name for word, name in STAND_INS.items() if word in row["model"].casefold()), usual)
-    stand_in = reference.footprint_of(name, None, 10, evidence.is_16_bit(row["precision"]))
+    stand_in = reference.footprints_of(name, None, 10, evidence.is_16_bit(row["precision"]))
     assert stand_in
-    return Question(row, stand_in.footprint, is_exact=False)
+    return Question(row, stand_in.plain, is_exact=False)
 
 
-def _effects(asked: Question, card: Card, parts: dict[str, float]) -> Effects:
-    """The spread of each effect that touches this case on this card."""
-    row, total, name = asked.settings, sum(parts.values()), device_key(card.driver_name)
-    model = row["model_hash"] or row["model"]
-    recipe = evidence.is_16_bit(row["precision"]), bool(row["compile"]), bool(row["channels_last"]), row["mode"]
-    method = OWN_METHOD if evidence.is_our_step(row["method"]) else row["method"]
-    weights: dict[tuple[object, ...], float] = {
-        ("card", name): 1,
-        ("method", method): 1,
-        ("card by method", name, method): 1,
+def _of_any_model(row: Row, card: Card, shares: dict[str, float], recipe: object) -> Weights:
+    model, name = row["model_hash"] or row["model"], device_key(card.driver_name)
+    weights: Weights = {
         ("model", model): 1,
         ("model by recipe", model, row["input_size"], recipe): 1,
         ("model by family", model, card.family, recipe): 1,
     }
-    if card.maker != "NVIDIA":
-        weights["other maker",] = weights["its family", card.family] = 1
-    if not asked.is_exact:
-        weights[
-            "unknown scale",
-            build(row),
-            method,
-            recipe,
-            row["batch_size"],
-            row["precision"] if not row["score"] else None,
-        ] = 1
-    for part, seconds in parts.items():
-        share, kind = seconds / total, "memory" if part in ("activations", "weights") else part
+    for part, share in shares.items():
+        kind = "memory" if part in ("activations", "weights") else part
         weights["part", part] = weights["part by recipe", part, recipe] = share
         weights["model by part", model, part] = share
         for owner in (("part by family", card.family), ("part by card", name)):
             weights[(*owner, kind)] = weights.get((*owner, kind), 0) + share
         if part.startswith("tensor") and card.watts:  # A card with little power for its peak cannot hold its clocks.
-            weights["power",] = weights.get(("power",), 0) + share * math.log(
-                card.tflops[card.unit_for(None)] / card.watts
-            )
+            per_watt = card.tflops[card.unit_for(None)] / card.watts
+            weights["power",] = weights.get(("power",), 0) + share * math.log(per_watt)
+    return weights
+
+
+def _of_a_kind(kind: str, row: Row, card: Card, shares: dict[str, float], recipe: object) -> Weights:
+    doubt = DIFFUSION_DOUBT if kind == DIFFUSION else 1
+    weights: Weights = {
+        ("kind", kind): doubt,
+        (
+            "kind by recipe",
+            kind,
+            recipe,
+            row["precision"] == FP8.name,
+            bool(row["lora"]),
+            row["weight_dtype"] == NF4,
+        ): 1,
+        ("model of a kind", row["model_hash"] or row["model"]): doubt,
+    }
+    for part, share in shares.items():
+        weights["kind by part", kind, part] = doubt * share
+        weights["kind by family", card.family, part] = share
+    return weights
+
+
+def _effects(asked: Question, card: Card, parts: dict[str, float]) -> Effects:
+    """The spread of each effect that touches this case on this card."""
+    row, kind, name = asked.settings, asked.footprint.kind, device_key(card.driver_name)
+    recipe = evidence.is_16_bit(row["precision"]), bool(row["compile"]), bool(row["channels_last"]), row["mode"]
+    method = OWN_METHOD if evidence.is_our_step(row["method"]) else row["method"]
+    shares = {part: seconds / sum(parts.values()) for part, seconds in parts.items() if seconds}
+    weights = _of_any_model(row, card, shares, recipe) if kind == OTHER else _of_a_kind(kind, row, card, shares, recipe)
+    weights |= {("card", name): 1, ("method", method): 1, ("card by method", name, method): 1}
+    if card.maker != "NVIDIA":
+        weights["other maker",] = weights["its family", card.family] = 1
+    if not asked.is_exact:
+        precision = None if row["score"] else row["precision"]
+        weights["unknown scale", build(row), method, recipe, row["batch_size"], precision] = 1
     return {effect: weight * SPREADS[str(effect[0])] for effect, weight in weights.items()}
 
 
@@ -151,6 +189,7 @@ def _useful(found: Sequence[Pool], asked: Question | None) -> list[Pool]:
 class Speeds:
     def __init__(self, found: Sequence[Pool], asked: Question | None = None) -> None:
         self.figures = _useful(found, asked)
+        self.has_diffusion = any(registry.is_diffusion(figure.row["model"]) for figure in self.figures)
         effects, errors = [], []
         for figure in self.figures:
             card, known = cards.of(figure.row["device"]), question(figure.row, asked)
@@ -182,18 +221,3 @@ class Speeds:
 
 def _samples(row: Row) -> int:
     return samples_per_step(row["batch_size"], 1, row["accumulation"])
-
-
-def memory_factor(rows: Iterable[Row], is_compiled: bool) -> float:
-    """Measured over guessed peak memory, at the median of our own runs of this kind."""
-    ratios = {}
-    for row in rows:
-        is_ours = row["method"] == OWN_METHOD and row["device_type"] == "cuda" and row["world_size"] == 1
-        is_alike = is_ours and bool(row["compile"]) == is_compiled and not why_unranked(row)
-        if is_alike and row["peak_memory_bytes"] and build(row) not in ratios and (footprint := tabled(row)):
-            ratios[build(row)] = row["peak_memory_bytes"] / roofline.peak_memory(footprint, row)
-    return median(ratios.values()) if len(ratios) >= 3 else 1.0
-
-
-def fits(peak_bytes: float, memory_bytes: int) -> bool:
-    return peak_bytes * (1 + FRAGMENTS) + CONTEXT_BYTES <= memory_bytes

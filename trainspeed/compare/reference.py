@@ -6,14 +6,20 @@ import csv
 import math
 from dataclasses import fields
 from functools import cache, lru_cache
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from trainspeed import protocol
+from trainspeed.footprint import FLOPS, HELD, OTHER, TRAFFIC, Footprint
+from trainspeed.protocol import Footprints
 from trainspeed.spec import registry
+from trainspeed.spec.precisions import BF16, FP16, FP32, NF4
 
 COUNTS_FILE = Path(__file__).with_name("counts.csv")
 FOOTPRINTS_FILE = Path(__file__).with_name("footprints.csv")
+# Every denoiser takes the multiples of this size. Of any other, the model itself has to say.
+LATENT_STRIDE = 64
 
 
 def _read(path: Path) -> list[dict[str, str]]:
@@ -44,28 +50,58 @@ def counts_by_size(model: str, num_classes: int) -> dict[int, Counts]:
     }
 
 
-def footprint_row(model: str, autocast: bool, found: protocol.CountsAndFootprint) -> dict[str, object]:
+class Build(NamedTuple):
+    """What tells the rows of one model apart, besides checkpointing."""
+
+    weight_dtype: str
+    has_lora: bool
+    autocast: bool
+
+
+def tabled_builds(name: str) -> list[Build]:
+    """The models that people fine-tune have a row for each type of weights."""
+    model = registry.registered()[name]
+    weights = [(model.weight_dtype or FP32.name, False)]
+    if model.unit == registry.SEQUENCE or registry.is_diffusion(name):
+        weights = [*product((FP32.name, BF16.name), (False, True)), (NF4, True)]
+    return [Build(*each, autocast) for each in weights for autocast in (False, True)]
+
+
+def footprint_rows(model: str, build: Build, found: Footprints) -> list[dict[str, object]]:
     """Of a training step at the model's own size."""
     counts = found.counts
-    return {
+    shared = {
         "model": model,
-        "autocast": int(autocast),
+        "weight_dtype": build.weight_dtype,
+        "lora": int(build.has_lora),
+        "autocast": int(build.autocast),
         "optimizer": counts.setup.optimizer,
         "has_classes": int(counts.has_classes),
         "has_fixed_shapes": int(counts.has_fixed_shapes),
         "idle_switches": " ".join(sorted(counts.idle_switches)),
-        **vars(found.footprint),
     }
+    both = enumerate(filter(None, (found.plain, found.checkpointed)))
+    return [shared | {"checkpointing": index} | vars(footprint) for index, footprint in both]
 
 
 @cache
-def _footprints() -> dict[tuple[str, bool], dict[str, str]]:
-    return {(row["model"], row["autocast"] == "1"): row for row in _read(FOOTPRINTS_FILE)}
+def _footprints() -> dict[tuple[str, Build], list[dict[str, str]]]:
+    """The row without checkpointing comes first."""
+    table: dict[tuple[str, Build], list[dict[str, str]]] = {}
+    for row in _read(FOOTPRINTS_FILE):
+        build = Build(row["weight_dtype"], row["lora"] == "1", row["autocast"] == "1")
+        table.setdefault((row["model"], build), []).append(row)
+    return table
 
 
 @cache
 def models() -> set[str]:
     return {name for name, _ in _footprints()}
+
+
+def _footprint(row: dict[str, str]) -> Footprint:
+    numbers = {field.name: int(row[field.name]) for field in fields(Footprint) if field.name != "kind"}
+    return Footprint(kind=row["kind"], **numbers)
 
 
 def _macs_at(by_size: dict[int, Counts], size: int) -> float:
@@ -75,33 +111,64 @@ def _macs_at(by_size: dict[int, Counts], size: int) -> float:
     return float(by_size[low].macs * (by_size[high].macs / by_size[low].macs) ** share)
 
 
+def _growth(by_size: dict[int, Counts], power: int, size: int, usual_size: int) -> float:
+    """Of all but attention, in a model whose multiply-adds are a + b n + c n², for n tokens or pixels.
+
+    A denoiser's `a` is for the prompt.
+    """
+    (x0, y0), (x1, y1), (x2, y2) = ((each**power, by_size[each].macs) for each in sorted(by_size)[-3:])
+    first, second = (y1 - y0) / (x1 - x0), (y2 - y1) / (x2 - x1)
+    c = (second - first) / (x2 - x0)
+    b = first - c * (x0 + x1)
+    a = y0 - b * x0 - c * x0**2
+    return (a + b * size**power) / (a + b * usual_size**power)
+
+
+def _resized(usual: Footprint, model: registry.ModelRef, size: int, num_classes: int) -> Footprint:
+    assert model.size
+    by_size, ten_classes = counts_by_size(model.name, num_classes), counts_by_size(model.name, 10)[model.size]
+    power = 2 if model.size_means == registry.IMAGE_SIDE else 1
+    if usual.kind != OTHER:
+        growth = _growth(by_size, power, size, model.size)
+        return usual.scaled((*FLOPS, *TRAFFIC, *HELD), growth).scaled(["attention_flops"], growth)
+    resized = usual.scaled(FLOPS, _macs_at(by_size, size) / ten_classes.macs)
+    resized = resized.scaled((*TRAFFIC, *HELD), (size / model.size) ** power)
+    of_weights = ("weight_bytes", "trained_bytes", "trained_params", "held_once_bytes")
+    return resized.scaled(of_weights, _params_at(by_size, size) / ten_classes.params)
+
+
+def _params_at(by_size: dict[int, Counts], size: int) -> int:
+    return by_size[min(by_size, key=lambda each: abs(each - size))].params
+
+
 @lru_cache(maxsize=4096)
-def footprint_of(name: str, size: int | None, num_classes: int, autocast: bool) -> protocol.CountsAndFootprint | None:
-    """A training step of a registry model as it is built by default, if the tables cover its size."""
-    row, model = _footprints().get((name, autocast)), registry.registered().get(name)
-    if not (row and model and model.size):
+def footprints_of(
+    name: str,
+    size: int | None = None,
+    num_classes: int = 10,
+    autocast: bool = False,
+    weight_dtype: str | None = None,
+    lora: int | None = None,
+) -> Footprints | None:
+    """A training step of a registry model, if the tables cover it."""
+    if not ((model := registry.registered().get(name)) and model.size):
         return None
-    size, by_size = size or model.size, counts_by_size(name, num_classes)
-    if not min(by_size) <= size <= max(by_size):
-        return None
-    usual = protocol.Footprint(**{field.name: int(row[field.name]) for field in fields(protocol.Footprint)})
-    ten_classes, params = (
-        counts_by_size(name, 10)[model.size],
-        by_size[min(by_size, key=lambda s: abs(s - size))].params,
+    weight_dtype = weight_dtype or model.weight_dtype or FP32.name
+    rows = _footprints().get(
+        (name, Build(BF16.name if weight_dtype == FP16.name else weight_dtype, bool(lora), autocast))
     )
-    work, weights = _macs_at(by_size, size) / ten_classes.macs, params / ten_classes.params
-    area = (size / model.size) ** (2 if model.size_means == registry.IMAGE_SIDE else 1)
-    factors = {"product_flops": work, "convolution_flops": work, "depthwise_flops": work, "traffic_bytes": area}
-    factors |= {"held_bytes": area, "weight_bytes": weights, "trained_bytes": weights, "held_once_bytes": weights}
+    size, by_size = size or model.size, counts_by_size(name, num_classes)
+    if not rows or not min(by_size) <= size <= max(by_size) or (registry.is_diffusion(name) and size % LATENT_STRIDE):
+        return None
+    footprints, row = [_resized(_footprint(row), model, size, num_classes) for row in rows], rows[0]
     counts = protocol.Counts(
-        *(size, params, round(work * ten_classes.macs), 1),
+        *(size, _params_at(by_size, size) + footprints[0].adapter_params, round(_macs_at(by_size, size)), 1),
         has_classes=row["has_classes"] == "1",
         has_fixed_shapes=row["has_fixed_shapes"] == "1",
         unit=model.unit,
         idle_switches=frozenset(row["idle_switches"].split()),
         setup=protocol.Setup(row["optimizer"]),
-        weight_dtype=model.weight_dtype or "fp32",
+        weight_dtype=weight_dtype,
         tokens_per_sample=size if model.unit == registry.SEQUENCE else None,
     )
-    scaled = {name: round(value * factors.get(name, 1)) for name, value in vars(usual).items()}
-    return protocol.CountsAndFootprint(counts, protocol.Footprint(**scaled))
+    return Footprints(counts, *footprints).at_rank(lora)

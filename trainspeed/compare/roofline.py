@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from trainspeed.compare.cards import Card
-from trainspeed.protocol import Footprint
+from trainspeed.footprint import OTHER, Footprint
 from trainspeed.spec.optimizers import OPTIMIZERS, USUAL_OPTIMIZER, Optimizer
-from trainspeed.spec.precisions import FP32, STOCK
+from trainspeed.spec.precisions import FP32, STOCK, TF32, narrow_weights
 
 # The usual shares of the peak. Convolutions can pass it, as Winograd's method saves arithmetic.
 PRODUCT_SHARE, CONVOLUTION_SHARE, DEPTHWISE_SHARE_OF_FP32, BANDWIDTH_SHARE = 0.7, 0.9, 0.03, 0.7
@@ -19,11 +20,24 @@ COMPILED_TRAFFIC = 0.45
 # A card cannot finish an operation sooner than this, and a usual host issues one no sooner than that.
 CARD_OPERATION_S, HOST_OPERATION_S = 1e-5, 4e-5
 
+# Language and diffusion models. These were fitted to runs on an H100 and an H200, and checked on published ones.
+# Large products reach this share of the peak where a watt has to feed 1 TFLOP/s, and more where it feeds less.
+LARGE_PRODUCT_SHARE, POWER_FALLING, MOST_SHARE, PLAIN_SHARE = 0.76, 0.2, 0.93, 0.75
+# A width that is no multiple of 8 gets an old kernel, which reaches half of that, and no more than this.
+UNALIGNED_TFLOPS = 125
+# Attention's softmax does not run on tensor cores, so its share falls with the root of their peak, from this one on.
+ATTENTION_SHARE, ATTENTION_TFLOPS, ATTENTION_IN_FP32 = 0.8, 150, 0.4
+# Eager passes over memory reach this share of the bandwidth, and the compiler's that one.
+EAGER_PASS_SHARE, COMPILED_PASS_SHARE = 0.75, 0.68
+ADAPTER_SHARE, KERNEL_GAP_S, TRANSFORMER_HOST_OPERATION_S = 0.26, 1.6e-6, 3.4e-5
+# bitsandbytes updates each tensor from Python.
+HOST_TENSOR_UPDATE_S = 8e-5
+
 # The columns of a run that say how it ran.
 Settings = Mapping[str, Any]
 
 
-def _optimizer(settings: Settings) -> Optimizer:
+def optimizer_of(settings: Settings) -> Optimizer:
     """A model file may bring one of its own, and most of those cost what Adam does."""
     return OPTIMIZERS.get(settings["optimizer"] or USUAL_OPTIMIZER, OPTIMIZERS["adam"])
 
@@ -33,45 +47,98 @@ def _kind(card: Card, unit: str) -> str:
     return "tensor" if has_tensor_cores else "plain"
 
 
+def _product_unit(card: Card, settings: Settings) -> str:
+    """Stock PyTorch uses TF32 for convolutions alone."""
+    return FP32.peak if settings["precision"] in (None, STOCK.name) else card.unit_for(settings["precision"])
+
+
+def _update_bytes(footprint: Footprint, settings: Settings) -> int:
+    return optimizer_of(settings).passes[not settings["fused_optimizer"]] * footprint.trained_bytes
+
+
+def _convolutions(footprint: Footprint, card: Card, settings: Settings) -> dict[str, float]:
+    """For one sample."""
+    unit = card.unit_for(settings["precision"] or STOCK.name)
+    widest = card.tflops["tf32" if "tf32" in card.tflops and unit != FP32.peak else unit]
+    rate = CONVOLUTION_SHARE * min(1, (FILLED_TFLOPS / widest) ** FALLING) * card.tflops[unit] * 1e12
+    return {
+        f"{_kind(card, unit)} convolutions": footprint.convolution_flops / rate,
+        "depthwise": footprint.depthwise_flops / (DEPTHWISE_SHARE_OF_FP32 * card.tflops[FP32.peak] * 1e12),
+    }
+
+
+def _of_other(footprint: Footprint, card: Card, settings: Settings) -> dict[str, float]:
+    samples, unit = settings["batch_size"], _product_unit(card, settings)
+    flops = footprint.product_flops + footprint.attention_flops + footprint.adapter_flops
+    bandwidth, fusing = BANDWIDTH_SHARE * card.bandwidth_gb_s * 1e9, COMPILED_TRAFFIC if settings["compile"] else 1
+    update = _update_bytes(footprint, settings) / (settings["accumulation"] or 1)
+    return {
+        f"{_kind(card, unit)} products": samples * flops / (PRODUCT_SHARE * card.tflops[unit] * 1e12),
+        "activations": samples * fusing * footprint.traffic_bytes / bandwidth,
+        "weights": (update + footprint.weight_bytes) / bandwidth,
+        "launches": fusing * footprint.operations * CARD_OPERATION_S,
+    }
+
+
+def _large_product_rate(card: Card, unit: str) -> float:
+    share = LARGE_PRODUCT_SHARE
+    if _kind(card, unit) == "plain":
+        share = PLAIN_SHARE
+    elif card.watts:
+        share = min(MOST_SHARE, share * (card.tflops[card.unit_for(None)] / card.watts) ** -POWER_FALLING)
+    return share * card.tflops[unit] * 1e12
+
+
+def _attention_rate(card: Card, unit: str) -> float:
+    if unit in (FP32.peak, TF32.peak):
+        return ATTENTION_IN_FP32 * card.tflops[FP32.peak] * 1e12
+    peak = card.tflops[card.unit_for(None)]
+    return ATTENTION_SHARE * min(1, ATTENTION_TFLOPS / peak) ** 0.5 * peak * 1e12
+
+
+def _kernels(footprint: Footprint, settings: Settings) -> int:
+    """The compiler leaves about one kernel between two products."""
+    return 2 * footprint.products if settings["compile"] else footprint.operations
+
+
+def _of_transformer(footprint: Footprint, card: Card, settings: Settings) -> dict[str, float]:
+    samples, unit, bandwidth = settings["batch_size"], _product_unit(card, settings), card.bandwidth_gb_s * 1e9
+    rate = _large_product_rate(card, unit)
+    # Without autocast, the adapters compute in fp32 whatever the frozen weights are.
+    has_fp32_adapters = narrow_weights(settings["weight_dtype"]) and not settings["autocast_too"]
+    adapter_rate = ADAPTER_SHARE * card.tflops[FP32.peak if has_fp32_adapters else unit] * 1e12
+    beside_products = footprint.product_traffic_bytes + footprint.adapter_traffic_bytes
+    # Compiled, a pass reads what one product wrote, and writes what the next one reads.
+    passes = beside_products if settings["compile"] else footprint.traffic_bytes - beside_products
+    pass_rate = (COMPILED_PASS_SHARE if settings["compile"] else EAGER_PASS_SHARE) * bandwidth
+    of_weights = footprint.weight_traffic_bytes + _update_bytes(footprint, settings) / (settings["accumulation"] or 1)
+    computing = footprint.product_flops / rate
+    if _kind(card, unit) == "tensor" and not settings["compile"]:  # The compiler pads them.
+        computing += footprint.unaligned_flops * (1 / min(rate / 2, UNALIGNED_TFLOPS * 1e12) - 1 / rate)
+    return {
+        # With few tokens, reading the weights takes as long as multiplying by them.
+        "large products": math.hypot(samples * computing, footprint.weight_read_bytes / bandwidth),
+        "attention": samples * footprint.attention_flops / _attention_rate(card, unit),
+        "adapters": samples * max(footprint.adapter_flops / adapter_rate, footprint.adapter_traffic_bytes / bandwidth),
+        "passes": (samples * passes + of_weights) / pass_rate,
+        "gaps": _kernels(footprint, settings) * KERNEL_GAP_S,
+    }
+
+
 def parts(footprint: Footprint, card: Card, settings: Settings) -> dict[str, float]:
     """The seconds of a step, by what they go to."""
-    batches = settings["accumulation"] or 1
-    samples, unit = settings["batch_size"] * batches, card.unit_for(settings["precision"] or STOCK.name)
-    # Stock PyTorch uses TF32 for convolutions alone.
-    product_unit = FP32.peak if settings["precision"] in (None, STOCK.name) else unit
-    products = PRODUCT_SHARE * card.tflops[product_unit] * 1e12
-    filling = min(
-        1, (FILLED_TFLOPS / card.tflops["tf32" if "tf32" in card.tflops and unit != FP32.peak else unit]) ** FALLING
-    )
-    convolutions = CONVOLUTION_SHARE * filling * card.tflops[unit] * 1e12
-    again = 4 / 3 if settings["checkpointing"] else 1
-    bandwidth, fusing = BANDWIDTH_SHARE * card.bandwidth_gb_s * 1e9, COMPILED_TRAFFIC if settings["compile"] else 1
-    update = _optimizer(settings).passes[not settings["fused_optimizer"]] * footprint.trained_bytes
-    return {
-        f"{_kind(card, product_unit)} products": again * samples * footprint.product_flops / products,
-        f"{_kind(card, unit)} convolutions": again * samples * footprint.convolution_flops / convolutions,
-        "depthwise": again
-        * samples
-        * footprint.depthwise_flops
-        / (DEPTHWISE_SHARE_OF_FP32 * card.tflops[FP32.peak] * 1e12),
-        "activations": samples * fusing * footprint.traffic_bytes / bandwidth,
-        "weights": (update + batches * footprint.weight_bytes) / bandwidth,
-        "launches": batches * fusing * footprint.operations * CARD_OPERATION_S,
-    }
+    found = (_of_other if footprint.kind == OTHER else _of_transformer)(footprint, card, settings)
+    found |= {part: settings["batch_size"] * each for part, each in _convolutions(footprint, card, settings).items()}
+    return {part: (settings["accumulation"] or 1) * seconds for part, seconds in found.items()}
 
 
 def host_seconds(footprint: Footprint, settings: Settings) -> float:
     """What a usual CPU takes to issue the step. A graph is issued at once."""
     if settings["cuda_graph"]:
         return 0.0
-    operations = footprint.operations * (settings["accumulation"] or 1)
-    return operations * HOST_OPERATION_S * (COMPILED_TRAFFIC if settings["compile"] else 1)
-
-
-def peak_memory(footprint: Footprint, settings: Settings) -> float:
-    """The larger of two moments: the turn to the backward pass, and the update."""
-    trained, activations = footprint.trained_bytes, settings["batch_size"] * footprint.held_bytes
-    always = footprint.weight_bytes + _optimizer(settings).state_copies * trained
-    turn = activations + footprint.held_once_bytes + (trained if settings["accumulation"] else 0)
-    update = trained * (1 if settings["fused_optimizer"] else 2)
-    return always + max(turn, update)
+    if footprint.kind == OTHER:
+        batch = footprint.operations * HOST_OPERATION_S * (COMPILED_TRAFFIC if settings["compile"] else 1)
+    else:
+        batch = _kernels(footprint, settings) * TRANSFORMER_HOST_OPERATION_S
+    update = footprint.trained_tensors * HOST_TENSOR_UPDATE_S if optimizer_of(settings).state_number_bytes else 0
+    return batch * (settings["accumulation"] or 1) + update

@@ -129,4 +129,5 @@ def imported_since(earlier: Collection[str], own_folder: Path) -> Imports:
 
 def with_structure(imports: Imports, structure: object) -> Imports:
     """For a model whose code alone does not say what it is."""
-    return replace(imports, local_digest=hashlib.sha256(f"{imports.local_digest}{structure}".encode()).hexdigest()[:16])
+    digest = hashlib.sha256(f"{imports.local_digest}{structure}".encode()).hexdigest()[:16]
+    return replace(imports, local_digest=digest, reads=True)

@@ -14,7 +14,7 @@ class Stepper:
     """`evidence` is None outside `train`."""
 
     def __init__(self, evidence: Evidence | None, synchronize: Callable[[], object]) -> None:
-        self.proof, self.synchronize = evidence and Proof(evidence), synchronize
+        self.proof, self.synchronize = Proof(evidence) if evidence else None, synchronize
         self.steps_done, self.seconds_done = 0, 0.0
         self.first_step_s: float | None = None
         self.compile_s: float | None = None

@@ -20,7 +20,7 @@ from trainspeed.accelerate import torch_private
 CONSTANTS = (NoneType, numbers.Number, str, bytes, range, slice, enum.Enum, type, FunctionType, BuiltinFunctionType)
 CONSTANTS += (ModuleType, torch.dtype, torch.device, torch.Size)  # type: ignore[assignment]
 # Their objects on a layer, such as FSDP's state, look after themselves.
-MACHINERY = ("torch.", "accelerate.", "deepspeed.", "trainspeed.accelerate.", "logging")
+MACHINERY = ("torch.", "accelerate.", "deepspeed.", "bitsandbytes.functional", "trainspeed.accelerate.", "logging")
 # Most of a layer's attributes are of these types, and this runs for thousands of layers in each step.
 SIMPLEST, COLLECTIONS = {NoneType, bool, int, float, str}, {dict, OrderedDict, set, list}
 # These only hold other layers, and adapters bring hundreds of them.

@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CARD,CARD",
         help="such as 4090,H100 (default: common ones)",
     )
+    add("--fit", action="store_true", help="choose the fastest batch, checkpointing, weights and optimizer that fit")
     add("--samples", type=options.real, metavar="N", help="in one epoch; gives the hours")
+    add("--tokens", type=options.real, metavar="N", help="the same for a language model, such as 50e6")
     add("--epochs", type=options.real, metavar="N", help="default: 1")
     add("--price-per-hour", dest="prices", type=_prices, metavar="X", help="one price, or such as 4090=0.4,H100=2.5")
     options.add_case(parser, sweeps=False)
@@ -35,16 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from trainspeed.cli.output import terminal
     from trainspeed.cli.output.progress import ProgressDisplay
-    from trainspeed.jobs.estimate import Job, estimate
+    from trainspeed.jobs.estimating.estimate import Job, estimate
     from trainspeed.jobs.launch.launcher import Launcher
     from trainspeed.jobs.sweeps.sweep import Entry
     from trainspeed.report.tables import estimate_table
     from trainspeed.results.store import Store
 
     entry = Entry.of(options.one_case(args, "estimate", may_be_largest=True))
-    job, store = Job(args.samples, args.epochs, args.prices), Store(args.db, warn=terminal.warn)
+    job, store = Job(args.samples, args.epochs, args.prices, args.tokens), Store(args.db, warn=terminal.warn)
     with Launcher(debug=args.debug) as launcher, ProgressDisplay() as display:
-        estimates = estimate(entry, args.on, job, store, launcher, display)
+        estimates = estimate(entry, args.on, job, store, launcher, display, args.fit)
     if args.json:
         for found in estimates:
             terminal.print_json(found.row())

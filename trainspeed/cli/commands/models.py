@@ -26,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _from_tables(config: Config) -> dict[str, Any] | None:
     """A detector must really run to be counted, which takes long on a CPU."""
     is_plain = not (config.input_size or config.lora or config.set or config.weight_dtype)
-    found = reference.footprint_of(config.model, None, config.num_classes, False) if is_plain else None
+    found = reference.footprints_of(config.model, None, config.num_classes) if is_plain else None
     if not found or found.counts.has_fixed_shapes:
         return None
-    work = found.footprint
+    work = found.plain
     row = {name: getattr(found.counts, name) for name in LISTED}
     return {"model": config.model} | row | {"flops_per_sample": work.product_flops + work.convolution_flops}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from typing import Any, TypeVar
 
@@ -31,6 +31,8 @@ class Entry:
     config: Config
     # If so, the config's batch size is only where the search starts.
     wants_largest: bool = False
+    # Whether a batch size was given, and not left to the model or to a search.
+    has_batch: bool = field(default=False, compare=False)
 
     @property
     def model(self) -> str:
@@ -42,7 +44,8 @@ class Entry:
             raise InputError(f"There is no option {min(unknown)!r}; docs/measuring.md lists them.")
         wants_largest = settings.get("batch_size") == LARGEST
         start: dict[str, Any] = {"batch_size": Config.batch_size} if wants_largest else {}
-        return cls(Config(**{**settings, **start}), wants_largest)
+        has_batch = not wants_largest and settings.get("batch_size", Config.batch_size) is not Config.batch_size
+        return cls(Config(**{**settings, **start}), wants_largest, has_batch)
 
 
 def combinations(settings: Mapping[str, Any], names: Sequence[str] = AXES) -> list[dict[str, Any]]:

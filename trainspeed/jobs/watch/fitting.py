@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from trainspeed.compare.prediction import FRAGMENTS
+from trainspeed.compare.memory import FRAGMENTS
 from trainspeed.jobs.watch.reporter import Watched
 from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.watch_messages import BACKWARD, EVALUATION, UPDATE, OutlineCounts

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainspeed.compare import cards, reference
 from trainspeed.compare.prediction import Question
+from trainspeed.footprint import FLOPS, HELD, TRAFFIC
 from trainspeed.jobs.watch.reporter import Watched
 from trainspeed.record import OWN_METHOD, Row, Run
 from trainspeed.spec import registry
@@ -31,7 +32,7 @@ def as_benchmark(run: Run, watched: Watched) -> Run | None:
     if not names:
         return None
     # The head is a tiny part of the work, so the usual number of classes stands in for the script's.
-    found = reference.footprint_of(names[0], size, 10, False)
+    found = reference.footprints_of(names[0], size)
     usual: dict[str, Any] = {"num_classes": 10 if found and found.counts.has_classes else None, "model_hash": None}
     usual |= {"workers": None, "variant": None, "nodes": 1, "devices_per_node": run.world_size, "method": OWN_METHOD}
     usual |= dict.fromkeys(["channels_last", "cudnn_benchmark", "rewrite", "cuda_graph", "clipped"], False)
@@ -46,7 +47,6 @@ def expected(run: Run, watched: Watched, others: Iterable[Row]) -> tuple[Estimat
     if not (isinstance(counts, OutlineCounts) and card and run.flops_per_sample and run.world_size == 1):
         return None
     counted, scale = counts.footprints["as written"], run.flops_per_sample / counts.flops
-    varying = ("product_flops", "convolution_flops", "depthwise_flops", "traffic_bytes", "held_bytes")
-    footprint = replace(counted, **{name: round(scale * getattr(counted, name)) for name in varying})
+    footprint = counted.scaled((*FLOPS, *TRAFFIC, *HELD), scale)
     case = as_benchmark(run, watched) or replace(run, method=OWN_METHOD)
     return Estimator(list(others)).predicted(Question(case.row(), footprint), card)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +9,9 @@ from trainspeed import paths
 from trainspeed.compare import reference
 from trainspeed.compare.evidence import is_our_step
 from trainspeed.record import AB_METHOD, Row
-from trainspeed.spec import model_arguments, registry
-from trainspeed.spec.config import MODES, Config, option
+from trainspeed.spec import registry
+from trainspeed.spec.command import line
+from trainspeed.spec.config import MODES, Config
 from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.plan import Layout, Plan, Recipe, Workload
 from trainspeed.spec.precisions import PRECISIONS, STOCK, narrow_weights
@@ -24,26 +22,27 @@ from trainspeed.spec.switches import SWITCHES
 def command(plan: Plan) -> str:
     """With every option that differs from its default. A job on several nodes also needs its torchrun."""
     workload, layout, model = plan.workload, plan.layout, plan.workload.model
-    words = ["python", "TrainingBenchmark.py"] if paths.IN_CHECKOUT else ["trainspeed"]
-    words += ["-m", paths.shown(Path(model.variant or model.file)) if model.content_hash else model.name]
-    words += [word for pair in model_arguments.pairs(model.arguments) for word in ("--set", pair)]
-    words += ["-b", str(workload.batch_size), "-s", str(workload.input_size)]
+    first = {
+        "model": paths.shown(Path(model.variant or model.file)) if model.content_hash else model.name,
+        "set": model.arguments,
+        "batch_size": workload.batch_size,
+        "input_size": workload.input_size,
+    }
     values = {
         **{name: getattr(workload, name) for name in ("num_classes", "mode", "optimizer", "lr", "clip")},
         **{name: getattr(model, name) for name in ("lora", "weight_dtype")},
         **{name: getattr(layout, name) for name in ("framework", "python", "device", "threads")},
         "procs": layout.world_size if layout.world_size > 1 and layout.nodes == 1 else None,
         **{name: getattr(layout, name) for name in ("strategy", "accumulation", "compression", "sync_bn")},
-        "memory_limit": layout.memory_limit_bytes and f"{layout.memory_limit_bytes / 2**30:g}",
+        "memory_limit": layout.memory_limit_bytes and round(layout.memory_limit_bytes / 2**30, 6),
         "precision": None if plan.recipe.arithmetic is STOCK else plan.recipe.precision,
         **{name: plan.recipe.has(name) for name in SWITCHES},
     }
     if "," in layout.device:  # A list of GPUs would otherwise make a rank of each.
         values["procs"] = layout.world_size
-    for name, value in values.items():
-        if value and value != getattr(Config, name, None):
-            words += [option(name)] if value is True else [option(name), str(value)]
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    return line(
+        first | {name: value for name, value in values.items() if value and value != getattr(Config, name, None)}
+    )
 
 
 def command_of(row: Row) -> str | None:
@@ -57,7 +56,7 @@ def command_of(row: Row) -> str | None:
     usual = registry.registered().get(row["model"])
     may_be_narrow = usual.weight_dtype if usual else row["lora"] and row["model"].startswith(registry.HUGGING_FACE)
     model = replace(model, weight_dtype=row["weight_dtype"] if may_be_narrow else weights)
-    tabled = reference.footprint_of(row["model"], None, 10, False)
+    tabled = reference.footprints_of(row["model"])
     is_usual = tabled and tabled.counts.has_fixed_shapes and tabled.counts.setup.optimizer == row["optimizer"] == "sgd"
     names_optimizer = row["optimizer"] in OPTIMIZERS and not (is_usual and row["lr"] in (None, OPTIMIZERS["sgd"].lr))
     workload = Workload(

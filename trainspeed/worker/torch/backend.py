@@ -102,9 +102,8 @@ class Backend(backend.Backend, LoaderRequests):
             imports = sources.with_structure(imports, counting.structure(request, counts, real_device))
         return replace(counts, setup=setup, imports=imports)
 
-    def find_footprint(self, request: protocol.FindFootprint) -> protocol.CountsAndFootprint:
-        counts = self.inspect(request.inspect)
-        return protocol.CountsAndFootprint(counts, footprint.find_footprint(request, counts))
+    def find_footprint(self, request: protocol.FindFootprint) -> protocol.Footprints:
+        return footprint.find_footprint(request, self.inspect(request.inspect))
 
     def probe(self, request: protocol.Probe) -> protocol.Probed:
         return probe.probe(self.device, request.seconds)

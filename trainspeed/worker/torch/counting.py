@@ -186,7 +186,6 @@ def _count(file: ModelFile, request: Inspect, size: int, device: torch.device, s
         macs=macs // samples,
         macs_thop=macs_thop and macs_thop // samples,
         flops_per_sample=counter.flops() // samples,
-        shares=counter.shares(),
         unknown_operations=sorted(counter.unknown),
     )
 

@@ -77,14 +77,6 @@ def macs_of(func: Any, args: Any, kwargs: Any, result: Any) -> int | None:
     return flop_registry[packet](*args, **kwargs, out_val=result) // 2 if packet in flop_registry else None
 
 
-def kind_of(name: str, args: Any) -> str:
-    """Of an operator that has multiply-adds."""
-    if not name.startswith("convolution"):
-        return "product"
-    weight, groups = (args[1], args[-1]) if name == "convolution" else (args[2], args[-2])
-    return "depthwise" if groups > 1 and weight.shape[1] == 1 else "convolution"
-
-
 @dataclass
 class Product:
     macs: int
@@ -93,7 +85,6 @@ class Product:
     gradients: int
     # In attention, the share of the scores that its mask lets through.
     needed: Fraction = ALL
-    kind: str = "product"
     # Computed again for checkpointing. Only its gradients count.
     is_repeat: bool = False
 
@@ -175,7 +166,7 @@ class FlopCounter(TorchDispatchMode):
             factors = given[:2] if "conv" in name or "grouped" in name or "4bit" in name else given[-2:]
             gradients = sum(factor.requires_grad for factor in factors) if torch.is_grad_enabled() else 0
             needed = min((each.visible for each in traces if each.is_weights), default=ALL)
-            self.products.append(Product(macs, False, gradients, needed, kind_of(name, args), is_repeat=is_backward))
+            self.products.append(Product(macs, False, gradients, needed, is_repeat=is_backward))
         if isinstance(output := next(tensors_in(result), None), Tensor) and _is_square(output):
             trace = Trace(scores=self.products[-1]) if macs else self._followed(name, traces)
             # A mask that has values is judged by them, as a window may have been added to it.
@@ -234,13 +225,6 @@ class FlopCounter(TorchDispatchMode):
     def macs(self, with_backward: bool = True) -> int:
         """With attention in full."""
         return sum(product.macs for product in self._counted(with_backward))
-
-    def shares(self) -> dict[str, float]:
-        """Of the forward pass, by kind."""
-        shares, total = dict[str, float](), self.macs(with_backward=False)
-        for product in self._counted(with_backward=False):
-            shares[product.kind] = shares.get(product.kind, 0) + product.macs / total
-        return shares
 
     def flops(self) -> int:
         """Causal attention needs half of its products, and a sliding window fewer.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainspeed.accelerate import compiler
+from trainspeed.accelerate import checkpointing, compiler
 from trainspeed.spec.plan import Plan, Recipe
 from trainspeed.worker.faults import OTHER_SHAPES, NotTrained
 from trainspeed.worker.torch import optimizers, parallel, precision
@@ -75,6 +75,8 @@ class Step:
             from trainspeed.accelerate.float8 import to_float8  # It needs torchao.
 
             to_float8(self.model)
+        if recipe.has("checkpointing") and not file.is_users:
+            checkpointing.trust(self.model)
         for name, change in MODEL_CHANGES.items():
             if recipe.has(name):
                 change.apply(self.model)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import pickle
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch.nn import functional
 
 from trainspeed import encoding
 from trainspeed.accelerate.checkpointing import checkpoint_blocks
-from trainspeed.protocol import Counts
+from trainspeed.footprint import LANGUAGE, OTHER
 from trainspeed.watch_messages import OutlineCounts
 from trainspeed.worker import faults
 from trainspeed.worker.torch import batches, footprint
@@ -25,8 +24,6 @@ from trainspeed.worker.torch.flop_counter import FlopCounter
 from trainspeed.worker.torch.shapes_only import META, shapes_only
 from trainspeed.worker.watch.inputs import tensors_in
 from trainspeed.worker.watch.outline import Outline
-
-SAMPLES = footprint.SAMPLES_ON_META
 
 
 def _resized(tensor: Tensor, old: tuple[int, ...], new: list[int]) -> Tensor:
@@ -41,7 +38,7 @@ def _resized(tensor: Tensor, old: tuple[int, ...], new: list[int]) -> Tensor:
 
 def _loss(outline: Outline, shape: list[int]) -> Tensor:
     """The model's own, or else a cross-entropy of its largest result, which is what most scripts go on to compute."""
-    shape = [SAMPLES if axis == outline.axis else size for axis, size in enumerate(shape)]
+    shape = [footprint.samples_for(outline.model) if axis == outline.axis else size for axis, size in enumerate(shape)]
     arguments, keywords = batches.mapped(outline.call, lambda tensor: _resized(tensor, outline.shape, shape))
     results = [each for _, each in tensors_in(outline.model(*arguments, **keywords)) if each.requires_grad]
     if losses := [each for each in results if not each.dim()]:
@@ -51,14 +48,15 @@ def _loss(outline: Outline, shape: list[int]) -> Tensor:
     return functional.cross_entropy(scores, scores.new_zeros(len(scores), dtype=torch.int64))
 
 
-def _arithmetic(outline: Outline, shape: list[int]) -> Counts:
+def _arithmetic(outline: Outline, shape: list[int]) -> tuple[int, int]:
+    """The multiply-adds of one sample's forward pass, and the operations of its step."""
     with visible_arithmetic(outline.model), FlopCounter() as counter, counter.naming_triton_kernels():
         _loss(outline, shape).backward()
     if counter.unknown:
         raise ValueError(f"the count would leave out {', '.join(sorted(counter.unknown))}")
     outline.model.zero_grad()
-    macs, flops = counter.macs(with_backward=False) // SAMPLES, counter.flops() // SAMPLES
-    return replace(Counts(0, 0, macs, 1), flops_per_sample=flops, shares=counter.shares())
+    samples = footprint.samples_for(outline.model)
+    return counter.macs(with_backward=False) // samples, counter.flops() // samples
 
 
 def _by_length(outline: Outline, shape: list[int]) -> list[float] | None:
@@ -67,7 +65,7 @@ def _by_length(outline: Outline, shape: list[int]) -> list[float] | None:
     if longest < 4:
         return None
     lengths = [longest // 2, longest * 3 // 4, longest]
-    flops = [_arithmetic(outline, [length, length]).flops_per_sample for length in lengths]
+    flops = [_arithmetic(outline, [length, length])[1] for length in lengths]
     return list(
         map(float, np.linalg.solve(np.vander(np.array(lengths, float), increasing=True), np.array(flops, float)))
     )
@@ -77,11 +75,11 @@ def count(outline: Outline, shape: list[int] | None, autocast: bool, with_change
     shape = shape or list(outline.shape)
 
     def followed(with_autocast: bool) -> Any:
-        outline.model.zero_grad()
-        return footprint.followed(outline.model, lambda: _loss(outline, shape), counts, with_autocast, META, SAMPLES)
+        samples, kind = footprint.samples_for(outline.model), LANGUAGE if outline.is_text else OTHER
+        return footprint.followed(outline.model, lambda: _loss(outline, shape), with_autocast, META, samples, kind)
 
     with shapes_only(), torch.compiler.set_stance("force_eager"):
-        counts, by_length = _arithmetic(outline, shape), _by_length(outline, shape)
+        (macs, flops), by_length = _arithmetic(outline, shape), _by_length(outline, shape)
         footprints = {"as written": followed(autocast)}
         if with_changes and not autocast:
             footprints["autocast"] = followed(True)
@@ -89,9 +87,7 @@ def count(outline: Outline, shape: list[int] | None, autocast: bool, with_change
             with contextlib.suppress(Exception):  # The other counts stand without this one.
                 checkpoint_blocks(outline.model)
                 footprints["checkpointing"] = followed(autocast)
-    return OutlineCounts(
-        shape, shape[outline.axis], counts.macs or 0, counts.flops_per_sample or 0, by_length, footprints
-    )
+    return OutlineCounts(shape, shape[outline.axis], macs, flops, by_length, footprints)
 
 
 def main(file: str, answer: str, request: str) -> None:

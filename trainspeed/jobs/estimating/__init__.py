@@ -1,0 +1,1 @@
+"""Estimate a case on cards that are not here."""

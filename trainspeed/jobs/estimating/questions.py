@@ -1,0 +1,78 @@
+"""From a Config and a card to what the estimator needs. Only a model that the tables do not cover needs a worker."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from trainspeed import protocol
+from trainspeed.compare import reference
+from trainspeed.compare.cards import Card
+from trainspeed.compare.prediction import Question
+from trainspeed.errors import InputError
+from trainspeed.footprint import FOLLOWED_RANK
+from trainspeed.jobs.estimating import footprint_cache
+from trainspeed.jobs.launch.launcher import Launcher
+from trainspeed.jobs.measuring.model_case import inspection
+from trainspeed.jobs.measuring.planning import Planner
+from trainspeed.jobs.observer import Observer
+from trainspeed.machine import Device, Machine
+from trainspeed.record import Run
+from trainspeed.spec.config import Config
+from trainspeed.spec.precisions import BF16, FP8, FP16, FP32, PRECISIONS, TF32
+
+
+def machine_with(card: Card) -> Machine:
+    kind = {"Apple": "mps", "Intel": "xpu"}.get(card.maker, "cuda")
+    half = next((name for name in (BF16.name, FP16.name) if name in card.tflops), FP16.name if kind == "mps" else None)
+    has_tf32, has_fp8 = (precision.peak in card.tflops for precision in (TF32, FP8))
+    return Machine(Device(card.driver_name, kind, card.memory_bytes, half=half, has_tf32=has_tf32, has_fp8=has_fp8))
+
+
+class Questions:
+    """About one model, under any recipe."""
+
+    def __init__(self, config: Config, launcher: Launcher, observer: Observer) -> None:
+        self.launcher, self.observer = launcher, observer
+        # A user's file is followed at one batch size, whichever is asked about.
+        self._batch_size, self._notes = config.batch_size, set[str]()
+        self._followed: dict[protocol.FindFootprint, protocol.Footprints | InputError] = {}
+
+    def _follow(self, request: protocol.FindFootprint, timeout: float) -> protocol.Footprints | InputError:
+        if not (found := footprint_cache.load(request)):
+            self.observer.phase("Following a step of the model")
+            try:
+                with self.launcher.start(timeout) as worker:
+                    found = worker.call(request, self.observer.progress)
+            except InputError as error:
+                return error
+            footprint_cache.save(request, found)
+        for note in found.counts.notes:
+            if note not in self._notes:
+                self._notes.add(note)
+                self.observer.notice(f"{note}.")
+        return found
+
+    def _footprints(self, config: Config, autocast: bool) -> protocol.Footprints:
+        model = config.resolved_model()
+        if config.mode == "train" and not (config.set or model.content_hash):
+            case = (config.input_size, config.num_classes, autocast, config.weight_dtype, config.lora)
+            if tabled := reference.footprints_of(model.name, *case):
+                return tabled
+        followed = replace(config, device="cpu", batch_size=self._batch_size, lora=config.lora and FOLLOWED_RANK)
+        if (request := protocol.FindFootprint(inspection(followed), autocast)) not in self._followed:
+            self._followed[request] = self._follow(request, config.timeout)
+        if isinstance(found := self._followed[request], InputError):
+            raise found
+        return found.at_rank(config.lora)
+
+    def ask(self, config: Config, card: Card) -> Question:
+        model, machine = config.resolved_model(), machine_with(card)
+        found = self._footprints(config, bool(Planner(model, machine).decide(config).recipe.arithmetic.autocast))
+        planner = Planner(model, machine, found.counts)
+        settings = planner.as_run(planner.decide(config)).settings()
+        needed = PRECISIONS[settings["precision"]].peak
+        if needed not in (*card.tflops, FP32.peak, TF32.peak, FP16.peak):
+            remedy = "--precision fp16, or --fast" if config.precision else "--fit, or another --weight-dtype"
+            raise InputError(f"{card.name} has no fast {needed}; use {remedy}.")
+        footprint = (settings["checkpointing"] and found.checkpointed) or found.plain
+        return Question(Run(**settings, **machine.columns()).row(), footprint, least_batch=found.counts.min_batch)
