@@ -93,7 +93,7 @@ def test_fit_keeps_what_was_given(ask, given):
 def test_if_nothing_fits_it_says_what_comes_nearest(ask):
     row = ask("-m Llama_70B --lora 16 --fit --on 4090").row
     assert (row["fits"], row["weight_dtype"], row["batch_size"]) == (False, "nf4", 1)
-    assert "no recipe fits" in row["remedy"]
+    assert "needs a card of over" in row["remedy"]
     assert "this comes nearest" in ask("-m Llama_70B --lora 16 --fit --on 4090", as_json=False).out
 
 

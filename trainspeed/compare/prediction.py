@@ -46,6 +46,7 @@ SPREADS = {
     "kind by part": 0.1,
     "kind by recipe": 0.05,
     "kind by family": 0.15,
+    "kind by card": 0.08,
     "model of a kind": 0.04,
     "unknown scale": 10.0,
     "run": 0.04,
@@ -154,6 +155,8 @@ def _of_a_kind(kind: str, row: Row, card: Card, shares: dict[str, float], recipe
             bool(row["lora"]),
             row["weight_dtype"] == NF4,
         ): 1,
+        # Another tool's kernels, such as llmq's, may suit a card better or worse than PyTorch's.
+        ("kind by card", card.driver_name, evidence.is_our_step(row["method"])): 1,
         ("model of a kind", row["model_hash"] or row["model"]): doubt,
     }
     for part, share in shares.items():

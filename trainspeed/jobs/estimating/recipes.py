@@ -17,7 +17,7 @@ from trainspeed.jobs.estimating.questions import Questions, machine_with
 from trainspeed.record import Row
 from trainspeed.spec import command
 from trainspeed.spec.config import Config
-from trainspeed.spec.precisions import BF16, FP32, NF4
+from trainspeed.spec.precisions import BF16, FP16, FP32, NF4
 
 EIGHT_BIT = "adamw8bit"
 # A smaller batch leaves room to spare, so it wins if it is this close to the fastest.
@@ -38,12 +38,12 @@ class Recipes:
 
     def _tiers(self, config: Config, open_weights: bool, open_optimizer: bool) -> list[list[Change]]:
         """The weights' types and optimizers. Each tier changes the training more than the one before."""
-        half, usual = machine_with(self.card).device.half, self.usual["weight_dtype"]
+        half, usual = machine_with(self.card).device.half or FP16.name, self.usual["weight_dtype"]
         are_frozen, open_weights = config.lora or config.mode != "train", open_weights and usual != NF4
         same: list[Change] = [{}]
         rounded: list[Change] = []
         if open_weights and half != usual:
-            if are_frozen and half:  # Models are published in 16 bits, so frozen weights lose nothing there.
+            if are_frozen:  # Models are published in 16 bits, so frozen weights lose nothing there.
                 same.append({"weight_dtype": half})
             elif half == BF16.name:
                 rounded.append({"weight_dtype": half})
@@ -122,5 +122,5 @@ class Recipes:
                     peak = units.memory(sum(self.estimator.memory_parts(question, batch).values()))
                     return f"it would fit with {command.options(new)}, in about {peak}"
         if least_steady > room:
-            return f"no recipe fits, as it takes a card of over {units.memory(least_steady)} whatever the batch"
-        return "no recipe fits at this size; try a smaller -s"
+            return f"whatever the recipe, it needs a card of over {units.memory(least_steady)}"
+        return "whatever the recipe, it needs a smaller -s or a larger card"

@@ -145,7 +145,8 @@ class Planner:
         """Of 4-bit weights: autocast's type, or else their config's, or else the one that is fast here."""
         if precision in (FP16, BF16):
             return precision.name
-        return (self.counts and self.counts.compute_dtype) or self.machine.device.half or BF16.name
+        usual = FP16 if self.machine.device.type == "cuda" else BF16  # Cards before Volta have neither fast.
+        return (self.counts and self.counts.compute_dtype) or self.machine.device.half or usual.name
 
     def _workload(self, config: Config, precision: Precision) -> Workload:
         counts = self.counts
