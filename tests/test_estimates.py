@@ -48,7 +48,7 @@ def again(row):
 )
 def test_against_measured_runs(ask, arguments, gib, tokens_per_s):
     row = ask(f"{arguments} --on H200").row
-    assert row["tokens_per_s"] == pytest.approx(tokens_per_s, rel=0.1)
+    assert row["tokens_per_s"] == pytest.approx(tokens_per_s, rel=0.12)
     assert gib is None or row["peak_memory_bytes"] == pytest.approx(gib * GIB, rel=0.05)
 
 

@@ -25,7 +25,7 @@ from trainspeed.spec.precisions import FP8, FP32, NF4, narrow_weights
 from trainspeed.stats import Estimate
 
 RANGE = 0.8
-MOST_FIGURES = 1200
+MOST_FIGURES, BUSY_ENOUGH = 1200, 0.9
 SPREADS = {
     "part": 0.15,
     "part by recipe": 0.2,
@@ -42,12 +42,14 @@ SPREADS = {
     "model by recipe": 0.08,
     "model by family": 0.14,
     # The guess is much better for language and diffusion models, and what their runs show holds for all of that kind.
-    "kind": 0.05,
-    "kind by part": 0.1,
+    "kind": 0.03,
+    "kind by part": 0.06,
     "kind by recipe": 0.05,
-    "kind by family": 0.15,
-    "kind by card": 0.08,
-    "model of a kind": 0.04,
+    "kind by family": 0.1,
+    "kind by card": 0.04,
+    "kind by tool": 0.1,
+    "first rewrites": 0.15,
+    "model of a kind": 0.08,
     "unknown scale": 10.0,
     "run": 0.04,
 }
@@ -63,7 +65,7 @@ STAND_INS = {
     "ddpm": "VGG16BN",
 }
 # No diffusion model went into the guess's constants.
-DIFFUSION_DOUBT = 2.5
+DIFFUSION_DOUBT = 2
 
 Effects = dict[Hashable, float]
 # How much of each effect a case has.
@@ -156,9 +158,12 @@ def _of_a_kind(kind: str, row: Row, card: Card, shares: dict[str, float], recipe
             row["weight_dtype"] == NF4,
         ): 1,
         # Another tool's kernels, such as llmq's, may suit a card better or worse than PyTorch's.
-        ("kind by card", card.driver_name, evidence.is_our_step(row["method"])): 1,
+        ("kind by card", card.driver_name, row["method"]): 1,
+        ("kind by tool", card.family, row["method"]): 1 if row["method"] != OWN_METHOD else 0.5,
         ("model of a kind", row["model_hash"] or row["model"]): doubt,
     }
+    if row["rewrite"] and not row["rewrite_version"]:  # The first rewrites had no fused loss.
+        weights["first rewrites",] = 1
     for part, share in shares.items():
         weights["kind by part", kind, part] = doubt * share
         weights["kind by family", card.family, part] = share
@@ -171,8 +176,11 @@ def _effects(asked: Question, card: Card, parts: dict[str, float]) -> Effects:
     recipe = evidence.is_16_bit(row["precision"]), bool(row["compile"]), bool(row["channels_last"]), row["mode"]
     method = OWN_METHOD if evidence.is_our_step(row["method"]) else row["method"]
     shares = {part: seconds / sum(parts.values()) for part, seconds in parts.items() if seconds}
-    weights = _of_any_model(row, card, shares, recipe) if kind == OTHER else _of_a_kind(kind, row, card, shares, recipe)
-    weights |= {("card", name): 1, ("method", method): 1, ("card by method", name, method): 1}
+    if kind == OTHER:
+        weights = _of_any_model(row, card, shares, recipe)
+        weights |= {("card", name): 1, ("method", method): 1, ("card by method", name, method): 1}
+    else:  # A stand-in's shares are too rough to correct so good a guess by.
+        weights = _of_a_kind(kind, row, card, shares if asked.is_exact else {}, recipe)
     if card.maker != "NVIDIA":
         weights["other maker",] = weights["its family", card.family] = 1
     if not asked.is_exact:
@@ -181,9 +189,15 @@ def _effects(asked: Question, card: Card, parts: dict[str, float]) -> Effects:
     return {effect: weight * SPREADS[str(effect[0])] for effect, weight in weights.items()}
 
 
+def _was_held_back(row: Row) -> bool:
+    """A run counts as limited by its card even if that waited for the host a fifth of the time."""
+    return (row["device_busy_share"] or 1) < BUSY_ENOUGH
+
+
 def _useful(found: Sequence[Pool], asked: Question | None) -> list[Pool]:
     """Of a very large database, the asked model's figures and then the latest."""
     found = [figure for figure in found if cards.of(figure.row["device"]) and figure.row["batch_size"]]
+    found = [figure for figure in found if not _was_held_back(figure.row)]
     model = asked and asked.settings["model"]
     found.sort(key=lambda figure: (figure.row["model"] == model, figure.row["created_at"] or ""), reverse=True)
     return found[:MOST_FIGURES]

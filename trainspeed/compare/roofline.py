@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainspeed.compare.cards import Card
-from trainspeed.footprint import OTHER, Footprint
+from trainspeed.footprint import LANGUAGE, OTHER, Footprint
 from trainspeed.spec.optimizers import OPTIMIZERS, USUAL_OPTIMIZER, Optimizer
-from trainspeed.spec.precisions import FP32, STOCK, TF32, narrow_weights
+from trainspeed.spec.precisions import FP8, FP32, STOCK, TF32, narrow_weights
 
 # The usual shares of the peak. Convolutions can pass it, as Winograd's method saves arithmetic.
 PRODUCT_SHARE, CONVOLUTION_SHARE, DEPTHWISE_SHARE_OF_FP32, BANDWIDTH_SHARE = 0.7, 0.9, 0.03, 0.7
@@ -26,9 +26,13 @@ LARGE_PRODUCT_SHARE, POWER_FALLING, MOST_SHARE, PLAIN_SHARE = 0.76, 0.2, 0.93, 0
 # A width that is no multiple of 8 gets an old kernel, which reaches half of that, and no more than this.
 UNALIGNED_TFLOPS = 125
 # Attention's softmax does not run on tensor cores, so its share falls with the root of their peak, from this one on.
-ATTENTION_SHARE, ATTENTION_TFLOPS, ATTENTION_IN_FP32 = 0.8, 150, 0.4
+ATTENTION_SHARE, ATTENTION_TFLOPS, ATTENTION_IN_FP32 = 0.9, 150, 0.4
+# Its kernels work in tiles, and sequences of this length get half of that rate.
+HALF_FILLING_LENGTH = 500
+# fp8 also finds the scale of each factor, and casts it.
+FP8_PASSES = 1.6
 # Eager passes over memory reach this share of the bandwidth, and the compiler's that one.
-EAGER_PASS_SHARE, COMPILED_PASS_SHARE = 0.75, 0.68
+EAGER_PASS_SHARE, COMPILED_PASS_SHARE = 0.75, 0.8
 ADAPTER_SHARE, KERNEL_GAP_S, TRANSFORMER_HOST_OPERATION_S = 0.26, 1.6e-6, 3.4e-5
 # bitsandbytes updates each tensor from Python.
 HOST_TENSOR_UPDATE_S = 8e-5
@@ -89,11 +93,12 @@ def _large_product_rate(card: Card, unit: str) -> float:
     return share * card.tflops[unit] * 1e12
 
 
-def _attention_rate(card: Card, unit: str) -> float:
+def _attention_rate(card: Card, unit: str, length: int | None) -> float:
     if unit in (FP32.peak, TF32.peak):
         return ATTENTION_IN_FP32 * card.tflops[FP32.peak] * 1e12
     peak = card.tflops[card.unit_for(None)]
-    return ATTENTION_SHARE * min(1, ATTENTION_TFLOPS / peak) ** 0.5 * peak * 1e12
+    filling = length / (length + HALF_FILLING_LENGTH) if length else 1
+    return ATTENTION_SHARE * min(1, ATTENTION_TFLOPS / peak) ** 0.5 * filling * peak * 1e12
 
 
 def _kernels(footprint: Footprint, settings: Settings) -> int:
@@ -110,15 +115,17 @@ def _of_transformer(footprint: Footprint, card: Card, settings: Settings) -> dic
     beside_products = footprint.product_traffic_bytes + footprint.adapter_traffic_bytes
     # Compiled, a pass reads what one product wrote, and writes what the next one reads.
     passes = beside_products if settings["compile"] else footprint.traffic_bytes - beside_products
+    passes = round(passes * FP8_PASSES) if settings["precision"] == FP8.name else passes
     pass_rate = (COMPILED_PASS_SHARE if settings["compile"] else EAGER_PASS_SHARE) * bandwidth
     of_weights = footprint.weight_traffic_bytes + _update_bytes(footprint, settings) / (settings["accumulation"] or 1)
+    length = settings["input_size"] if footprint.kind == LANGUAGE else None
     computing = footprint.product_flops / rate
     if _kind(card, unit) == "tensor" and not settings["compile"]:  # The compiler pads them.
         computing += footprint.unaligned_flops * (1 / min(rate / 2, UNALIGNED_TFLOPS * 1e12) - 1 / rate)
     return {
         # With few tokens, reading the weights takes as long as multiplying by them.
         "large products": math.hypot(samples * computing, footprint.weight_read_bytes / bandwidth),
-        "attention": samples * footprint.attention_flops / _attention_rate(card, unit),
+        "attention": samples * footprint.attention_flops / _attention_rate(card, unit, length),
         "adapters": samples * max(footprint.adapter_flops / adapter_rate, footprint.adapter_traffic_bytes / bandwidth),
         "passes": (samples * passes + of_weights) / pass_rate,
         "gaps": _kernels(footprint, settings) * KERNEL_GAP_S,
