@@ -230,7 +230,7 @@ DENOISERS = {
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("SD15", {}),
+        pytest.param("SD15", {}, marks=pytest.mark.slow),
         ("SDXL", {"lora": 2, "checkpointing": True, "weight_dtype": "fp32"}),
         pytest.param("Flux", {"lora": 2, "checkpointing": True, "weight_dtype": "nf4"}, marks=pytest.mark.slow),
     ],

@@ -88,7 +88,7 @@ def test_the_models_of_each_framework():
         name: sum(map(framework.runs, registry.registered().values()))
         for name, framework in frameworks.FRAMEWORKS.items()
     }
-    assert counts["oneflow"] == 14 and counts["torch"] - counts["jax"] == 13  # all that are not torchvision classifiers
+    assert counts["oneflow"] == 14 and counts["torch"] - counts["jax"] == 21  # all that are not torchvision classifiers
 
 
 def test_weight_decay_alone_is_no_proof_of_training():

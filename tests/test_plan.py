@@ -66,6 +66,7 @@ def test_a_plan_knows_the_key_of_its_run(launcher, model_file, extra, asked):
     assert case.key() == comparison_key(case.measure().row())
 
 
+@pytest.mark.slow
 def test_a_plan_foresees_that_a_variable_turns_tf32_on(model_file):
     with Launcher(environment={"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"}) as launcher:
         cases = [ModelCase(Config(str(model_file()), precision=name), launcher) for name in (None, "fp32", "bf16")]

@@ -17,6 +17,7 @@ from trainspeed.jobs.sweeps.suite import tomllib
 LAYERS = [
     *(
         "errors",
+        "extras",
         "paths",
         "names",
         "privacy",

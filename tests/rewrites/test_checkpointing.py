@@ -120,7 +120,7 @@ def test_with_fast_it_trains_like_the_eager_model(launcher, model_file, device):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("-m VGG11 -s 32", "finds no repeated block in this model; drop it."),
+        pytest.param("-m VGG11 -s 32", "finds no repeated block in this model; drop it.", marks=pytest.mark.slow),
         ("--mode infer", "has no effect in --mode infer"),
         ("--framework jax", "--checkpointing is not available with JAX"),
     ],

@@ -26,6 +26,7 @@ def test_each_training_gets_a_row_with_its_own_batch():
     assert "steps/s. For samples/s, give `watch -b N`: the model is called several times" in done.text
 
 
+@pytest.mark.slow
 def test_time_outside_the_model_is_named_and_each_cause_has_its_line():
     body = """
     import gc

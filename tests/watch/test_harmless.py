@@ -50,6 +50,7 @@ def test_scripting_copying_saving_and_an_error_in_the_model_are_as_under_python(
 
 
 @pytest.mark.posix("fork")
+@pytest.mark.slow
 def test_forked_trainers_keep_their_last_steps():
     body = """
 with context.Pool(2) as pool:

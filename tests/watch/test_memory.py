@@ -40,7 +40,8 @@ def test_the_peak_is_split_and_growth_is_named_with_its_line():
     assert {name: parts[name] for name in expected} == pytest.approx(expected, rel=0.1)
     found = advice(leaking)["memory_growth"]
     assert "`log.rows`" in found["text"] and "self.rows.append(" in found["place"]
-    assert float(re.search(r"by ([\d.]+) MiB", found["text"])[1]) == pytest.approx(1, rel=0.05)
+    amount, unit = re.search(r"by ([\d.,]+) ([KM])iB", found["text"]).groups()
+    assert float(amount.replace(",", "")) == pytest.approx({"K": 1024, "M": 1}[unit], rel=0.05)
     assert [*advice(healthy), *advice(clearing)] == []
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainspeed import extras
 from trainspeed.errors import InputError
-from trainspeed.worker import extras
 
 diffusers = extras.load("diffusers", "This model")
 PIXELS_PER_LATENT = 8

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainspeed import extras
 from trainspeed.errors import InputError
-from trainspeed.worker import extras
 from trainspeed.zoo import hugging_face_config
 
 transformers = extras.load("transformers", "This model")

@@ -9,10 +9,10 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainspeed import extras
 from trainspeed.errors import InputError
 from trainspeed.spec import model_limits
 from trainspeed.spec.precisions import BF16, FP16, FP32, NF4
-from trainspeed.worker import extras
 
 transformers = extras.load("transformers", "This model")
 DTYPES = {"float32": FP32.name, "bfloat16": BF16.name, "float16": FP16.name}

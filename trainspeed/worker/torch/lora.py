@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainspeed import extras
 from trainspeed.accelerate.checkpointing.blocks import repeated_blocks
 from trainspeed.errors import InputError
-from trainspeed.worker import extras
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainspeed import extras
 from trainspeed.errors import InputError
 from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.plan import Plan
-from trainspeed.worker import extras
 from trainspeed.worker.faults import NotTrained, PartFailed
 from trainspeed.worker.torch.model_file import ModelFile
 

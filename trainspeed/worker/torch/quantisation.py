@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from trainspeed import extras
 from trainspeed.errors import InputError
-from trainspeed.worker import extras, faults
+from trainspeed.worker import faults
 from trainspeed.worker.torch import precision
 
 OPTION = "--weight-dtype nf4"
