@@ -31,7 +31,7 @@ def two_terms(figure: Pool, others: Sequence[Pool]) -> float | None:
     """The speed by time = a / peak + b / bandwidth, fitted to the other cards' figures of the same case."""
 
     def terms(each: Pool) -> list[float]:
-        card = cards.of(each.row["device"])
+        card = cards.of_row(each.row)
         return [1 / card.tflops[card.unit_for(each.row["precision"])], 10 / card.bandwidth_gb_s]
 
     if len(alike := [other for other in others if evidence.like_case(other.key) == evidence.like_case(figure.key)]) < 2:
@@ -48,7 +48,7 @@ def two_terms(figure: Pool, others: Sequence[Pool]) -> float | None:
 
 def left_out(rows: Sequence[Row]) -> Iterator[tuple[Pool, float, bool, float | None]]:
     """Each figure, with the error of its estimate, whether the range held it, and the two-term form's error."""
-    found = [figure for figure in evidence.pools(rows) if cards.of(figure.row["device"])]
+    found = [figure for figure in evidence.pools(rows) if cards.of_row(figure.row)]
     for name in sorted({figure.key.device for figure in found}):
         others = [figure for figure in found if figure.key.device != name]
         speeds, known_cases = prediction.Speeds(others), {evidence.like_case(figure.key) for figure in others}
@@ -57,7 +57,7 @@ def left_out(rows: Sequence[Row]) -> Iterator[tuple[Pool, float, bool, float | N
             if (
                 asked.is_exact or evidence.like_case(figure.key) in known_cases
             ):  # Otherwise nothing says what the case is.
-                guess, plain = speeds.throughput(asked, cards.of(figure.row["device"])), two_terms(figure, others)
+                guess, plain = speeds.throughput(asked, cards.of_row(figure.row)), two_terms(figure, others)
                 error = guess.value / figure.throughput - 1
                 yield (
                     figure,
@@ -79,7 +79,7 @@ def throughput(rows: Sequence[Row], by_card: bool) -> None:
     results = list(left_out(rows))
     errors = [error for _, error, _, _ in results]
     verdict("throughput", described(errors), "12% and 30%", spread(errors)[0] <= 0.12 and spread(errors)[1] <= 0.3)
-    nvidia = [error for figure, error, _, _ in results if cards.of(figure.row["device"]).maker == "NVIDIA"]
+    nvidia = [error for figure, error, _, _ in results if cards.of_row(figure.row).maker == "NVIDIA"]
     print(f"          NVIDIA's cards alone: {described(nvidia)}")
     exact = [error for figure, error, _, _ in results if prediction.question(figure.row).is_exact]
     print(f"          the registry's models alone: {described(exact)}")
@@ -97,7 +97,7 @@ def peak_memory(rows: Sequence[Row]) -> None:
     errors = []
     for row in (row for row in rows if row["peak_memory_bytes"] and row["device_type"] == "cuda"):
         if footprint := prediction.tabled(row):
-            errors.append(sum(memory.parts(footprint, row).values()) / row["peak_memory_bytes"] - 1)
+            errors.append(sum(memory.parts(footprint, row, row["batch_size"]).values()) / row["peak_memory_bytes"] - 1)
     verdict("peak memory", described(errors), "median 10%", spread(errors)[0] <= 0.1)
 
 

@@ -89,9 +89,12 @@ def scrub(text: str, folders: Iterable[str] = ()) -> str:
     return text
 
 
+STAND_IN = "<path #"
+
+
 def stand_in(path: str) -> str:
     """What a run holds in place of a path. It still tells one from another."""
-    return f"<path #{hashlib.sha256(path.encode(errors='backslashreplace')).hexdigest()[:12]}>"
+    return f"{STAND_IN}{hashlib.sha256(path.encode(errors='backslashreplace')).hexdigest()[:12]}>"
 
 
 def without_paths(label: str) -> str:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from trainspeed import paths
 from trainspeed.errors import InputError
 from trainspeed.names import canonical_device, device_key
+from trainspeed.record import Row
 from trainspeed.spec.precisions import FP32, PRECISIONS, STOCK
 
 TABLE = Path(__file__).with_name("cards.csv")
@@ -35,7 +36,7 @@ MOST_LISTED = 12
 
 
 class Card(NamedTuple):
-    # As its driver reports it. Where one name covers two memory sizes, the size is added and `driver_name` has none.
+    # As its driver reports it. Where one name covers two memory sizes, a size is added here, and not in `driver_name`.
     name: str
     driver_name: str
     maker: str
@@ -48,6 +49,8 @@ class Card(NamedTuple):
     watts: float | None = None
     pcie_gb_s: float | None = None
     sources: str = ""
+    # What drivers also call it, such as in a virtual machine.
+    other_names: tuple[str, ...] = ()
 
     @property
     def usable_bytes(self) -> int | None:
@@ -77,6 +80,7 @@ def _card(row: Mapping[str, str]) -> Card:
         watts=number("watts"),
         pcie_gb_s=number("pcie_gb_s"),
         sources=row["sources"],
+        other_names=tuple(filter(None, row.get("other_names", "").split(";"))),
     )
 
 
@@ -91,25 +95,40 @@ def every() -> list[Card]:
 
 
 @cache
-def _by_key() -> dict[str, Card]:
+def _by_key() -> dict[str, list[Card]]:
     """Some of AMD's drivers leave the maker out."""
-    return {
-        device_key(name): card
-        for card in reversed(every())
-        for name in (card.driver_name.removeprefix("AMD "), card.driver_name, card.name)
-    }
+    found: dict[str, list[Card]] = {}
+    for card in every():
+        names = (card.name, card.driver_name, *card.other_names)
+        for key in {device_key(spelling) for name in names for spelling in (name, name.removeprefix("AMD "))}:
+            found.setdefault(key, []).append(card)
+    return found
 
 
-def of(device: str) -> Card | None:
-    """By the name in a run."""
-    return _by_key().get(device_key(device))
+def of(device: str, memory_bytes: int | None = None) -> Card | None:
+    """By the name in a run. Where that has several sizes, the run's memory decides, or else the table's order."""
+    sheets = _by_key().get(device_key(device), [])
+    if len(sheets) > 1 and memory_bytes:
+        return min(sheets, key=lambda card: abs((card.memory_bytes or 0) - memory_bytes))
+    return sheets[0] if sheets else None
+
+
+def of_row(row: Row) -> Card | None:
+    return of(row["device"], row["device_memory_bytes"])
+
+
+def name_in(row: Row) -> str:
+    """Tells the sizes of a card apart, and joins its other names."""
+    return card.name if (card := of_row(row)) else str(row["device"])
 
 
 @lru_cache(maxsize=4096)
 def device_name(text: str) -> str:
     """The driver's own name for a known card, where the text leaves no doubt: `4090`, `rtx4090`, `RTX 4090`."""
     known = of(text) or of(f"RTX {text}") or of(f"GTX {text}")
-    return known.driver_name if known else SHORT_NAMES.get(device_key(text)) or canonical_device(text)
+    if known and device_key(text) not in map(device_key, known.other_names):
+        return known.driver_name if known == of(known.driver_name) else known.name
+    return SHORT_NAMES.get(device_key(text)) or canonical_device(text)
 
 
 @cache
@@ -157,7 +176,8 @@ def find(text: str) -> Card:
     known, words = [*every(), *probed()], _words(text)
     nickname = NICKNAMES.get(" ".join(sorted(words)))
     matches = (
-        [card for card in known if device_key(nickname or text) in map(device_key, (card.name, card.driver_name))]
+        [card for card in known if device_key(nickname or text) == device_key(card.name)]
+        or [card for card in known if device_key(text) in map(device_key, (card.driver_name, *card.other_names))]
         or [card for card in known if _words(card.name) == words]
         or [card for card in known if _words(card.driver_name) == words]
         or [card for card in known if words and words <= _words(card.name) | _memory_word(card, words)]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from trainspeed.comparability import comparison_key
 from trainspeed.compare import cards, evidence, memory, prediction, roofline
@@ -13,7 +14,6 @@ from trainspeed.compare.cards import Card
 from trainspeed.compare.pooling import Pool, pool
 from trainspeed.compare.prediction import Question, Speeds
 from trainspeed.footprint import DIFFUSION
-from trainspeed.names import device_key
 from trainspeed.record import OWN_METHOD, Row, samples_per_step
 from trainspeed.spec.config import WHOLE_LIMITS
 from trainspeed.spec.precisions import NF4
@@ -88,7 +88,7 @@ class CardEstimate:
 
 def expected(row: Row, others: Iterable[Row]) -> tuple[Estimate, list[str]] | None:
     """What a finished run should have reached, if its card is known and the tables cover its model."""
-    card, is_plain = cards.of(row["device"]), row["world_size"] == 1 and row["method"] == OWN_METHOD
+    card, is_plain = cards.of_row(row), row["world_size"] == 1 and row["method"] == OWN_METHOD
     footprint = prediction.tabled(row) if is_plain else None
     return Estimator(list(others)).predicted(Question(row, footprint), card) if card and footprint else None
 
@@ -118,6 +118,12 @@ def _uses_bitsandbytes(row: Row) -> tuple[bool, bool]:
     return row["weight_dtype"] == NF4, bool(roofline.optimizer_of(row).state_number_bytes)
 
 
+def _issues_as_much(row: Row, settings: Row) -> bool:
+    """Whether that run's host had as many operations to issue."""
+    alike = ("mode", "lora", "model_args", "checkpointing", "compile", "cuda_graph", "accumulation")
+    return _agree(row, settings, alike) and _uses_bitsandbytes(row) == _uses_bitsandbytes(settings)
+
+
 def _holds_as_much(row: Row, settings: Row) -> bool:
     """Whether that run's memory speaks for this case. The rewrites save some, but only on NVIDIA's cards."""
     card = cards.of(settings["device"])
@@ -127,44 +133,74 @@ def _holds_as_much(row: Row, settings: Row) -> bool:
     return _agree(row, settings, alike) and prediction.build(row) == prediction.build(settings)
 
 
+class _Lessons(NamedTuple):
+    """What a model's runs on any card say of one recipe."""
+
+    # The run that shows its memory best, and the least that its host has been seen to need for a step.
+    memory_run: Row | None
+    shortest_step_s: float
+    has_runs: bool
+
+
 class Estimator:
     def __init__(self, rows: Sequence[Row]) -> None:
         self._rows, self._speeds = rows, dict[object, Speeds]()
-        self._by_model: dict[str, list[Row]] = {}
+        self._lessons: dict[object, _Lessons] = {}
+        self._cases: dict[object, list[Row]] = {}
 
     @cached_property
-    def _figures(self) -> list[Pool]:
+    def figures(self) -> list[Pool]:
         return evidence.pools(self._rows)
 
-    def _of_model(self, settings: Row) -> list[Row]:
-        """One-device runs of this model, on any card."""
-        if (workload := settings["model_hash"] or settings["model"]) not in self._by_model:
-            rows = (row for row in self._rows if (row["model_hash"] or row["model"]) == workload)
-            self._by_model[workload] = [row for row in rows if row["batch_size"] and row["world_size"] == 1]
-        return self._by_model[workload]
+    @cached_property
+    def _by_model(self) -> dict[str, dict[str, list[Row]]]:
+        """The one-device runs of each model on each card."""
+        found: dict[str, dict[str, list[Row]]] = {}
+        for row in self._rows:
+            if row["batch_size"] and row["world_size"] == 1:
+                found.setdefault(row["model_hash"] or row["model"], {}).setdefault(cards.name_in(row), []).append(row)
+        return found
+
+    def _of_model(self, settings: Row) -> dict[str, list[Row]]:
+        return self._by_model.get(settings["model_hash"] or settings["model"], {})
 
     def _same_case(self, settings: Row) -> list[Row]:
         """On this card, at any batch size."""
-        rows = (row for row in self._of_model(settings) if device_key(row["device"]) == device_key(settings["device"]))
-        return [row for row in rows if _is_same_case(row, settings)]
+        if not (rows := self._of_model(settings).get(card := cards.name_in(settings))):
+            return []
+        if (key := (card, comparison_key(settings).case())) not in self._cases:
+            self._cases[key] = [row for row in rows if _is_same_case(row, settings)]
+        return self._cases[key]
+
+    def _lessons_for(self, settings: Row) -> _Lessons:
+        card = cards.of(settings["device"])
+        if (key := (card and card.maker, comparison_key(settings).case())) not in self._lessons:
+            rows = [row for own in self._of_model(settings).values() for row in own]
+            ours = [row for row in rows if row["method"] == OWN_METHOD and row["status"] == "ok"]
+            peaks = [row for row in ours if row["peak_memory_bytes"] and row["device_type"] == "cuda"]
+            peaks = [row for row in peaks if _holds_as_much(row, settings)]
+            steps = [
+                row["step_time_s"] for row in ours if row["device_type"] != "cpu" and _issues_as_much(row, settings)
+            ]
+            self._lessons[key] = _Lessons(
+                max(peaks, key=lambda row: (row["rewrite_version"] or 0, row["batch_size"]), default=None),
+                min(filter(None, steps), default=math.inf),
+                any(prediction.is_built_alike(settings, row) for row in rows),
+            )
+        return self._lessons[key]
 
     def _memory_curve(self, asked: Question) -> Callable[[int], dict[str, int]]:
         """The parts at each batch size. A run of this case on any card corrects the part that grows with the batch."""
-
-        def guessed(batch: int) -> dict[str, int]:
-            return memory.parts(asked.footprint, {**asked.settings, "batch_size": batch})
-
-        rows = [row for row in self._of_model(asked.settings) if row["method"] == OWN_METHOD and row["status"] == "ok"]
-        rows = [row for row in rows if row["peak_memory_bytes"] and row["device_type"] == "cuda"]
-        if not (rows := [row for row in rows if _holds_as_much(row, asked.settings)]):
+        guessed = partial(memory.parts, asked.footprint, asked.settings)
+        if not (known := self._lessons_for(asked.settings).memory_run):
             return guessed
-        known = max(rows, key=lambda row: (row["rewrite_version"] or 0, row["batch_size"]))
-        each = (known["peak_memory_bytes"] - sum(guessed(known["batch_size"]).values())) / known["batch_size"]
-        least = min(sum(guessed(0).values()), known["peak_memory_bytes"])
+        batch_size, peak_bytes = known["batch_size"], known["peak_memory_bytes"]
+        each = (peak_bytes - sum(guessed(batch_size).values())) / batch_size
+        least = min(sum(guessed(0).values()), peak_bytes)
 
         def corrected(batch: int) -> dict[str, int]:
             # Beyond the run's batch, the correction may have been for something that does not grow.
-            peak = sum((parts := guessed(batch)).values()) + each * min(batch, known["batch_size"])
+            peak = sum((parts := guessed(batch)).values()) + each * min(batch, batch_size)
             return memory.with_peak(parts, max(least, peak))
 
         return corrected
@@ -176,17 +212,6 @@ class Estimator:
     def room(asked: Question, card: Card) -> int | None:
         return min(filter(None, [card.usable_bytes, asked.settings["memory_limit_bytes"]]), default=None)
 
-    def _host_seconds(self, asked: Question) -> float:
-        """No longer than a whole step of as many operations has been seen to take."""
-        alike = ("mode", "lora", "model_args", "checkpointing", "compile", "cuda_graph", "accumulation")
-        seen = [
-            row["step_time_s"]
-            for row in self._of_model(asked.settings)
-            if row["method"] == OWN_METHOD and row["step_time_s"] and row["device_type"] != "cpu"
-            if _agree(row, asked.settings, alike) and _uses_bitsandbytes(row) == _uses_bitsandbytes(asked.settings)
-        ]
-        return min([roofline.host_seconds(asked.footprint, asked.settings), *seen])
-
     def largest_batch(self, asked: Question, card: Card) -> int | None:
         """0 if not even one sample fits. Runs that fitted, and above all those that did not, overrule the guess."""
         if not (room := self.room(asked, card)):
@@ -194,25 +219,32 @@ class Estimator:
         parts_at = self._memory_curve(asked)
         fitting, too_large = 0, WHOLE_LIMITS["batch_size"][1] + 1
         while too_large - fitting > 1:
-            batch = (fitting + too_large) // 2
+            batch = min(2 * fitting + 1, (fitting + too_large) // 2)
             if memory.needed(parts_at(batch)) <= room:
                 fitting = batch
             else:
                 too_large = batch
-        rows = self._same_case(asked.settings) if card.name == card.driver_name else []
+        # A run that gives no memory may have been on another size of this card.
+        rows = [
+            row
+            for row in self._same_case(asked.settings)
+            if row["device_memory_bytes"] or card.name == card.driver_name
+        ]
         rows = [row for row in rows if row["memory_limit_bytes"] == asked.settings["memory_limit_bytes"]]
         ran = [row["batch_size"] for row in rows if row["status"] == "ok" and "spilled" not in row["flags"]]
         failed = [row["batch_size"] for row in rows if row["status"] == "oom" or "spilled" in row["flags"]]
         return min([max([fitting, *ran]), *(batch - 1 for batch in failed)])
 
+    def speeds(self, asked: Question) -> Speeds:
+        # Runs of a model that the tables do not cover can be used only with the footprint that was asked about.
+        is_needed = self._lessons_for(asked.settings).has_runs and not prediction.tabled(asked.settings)
+        if (footprint := asked.footprint if is_needed else None) not in self._speeds:
+            self._speeds[footprint] = Speeds(self.figures, asked)
+        return self._speeds[footprint]
+
     def predicted(self, asked: Question, card: Card) -> tuple[Estimate, list[str]]:
         """The throughput, and what makes it doubtful."""
-        # Runs of a model that the tables do not cover can be used only with the footprint that was asked about.
-        has_runs = any(prediction.is_built_alike(asked.settings, row) for row in self._of_model(asked.settings))
-        needed = asked.footprint if has_runs and not prediction.tabled(asked.settings) else None
-        if needed not in self._speeds:
-            self._speeds[needed] = Speeds(self._figures, asked)
-        speeds, settings = self._speeds[needed], asked.settings
+        speeds, settings = self.speeds(asked), asked.settings
         value, low, high = speeds.throughput(asked, card)
         assert low and high
         doubts = {
@@ -222,7 +254,7 @@ class Estimator:
             "no_diffusion_runs": asked.footprint.kind == DIFFUSION and not speeds.has_diffusion,
             "probed": card.sources == "probe",
         }
-        if host_s := self._host_seconds(asked):
+        if host_s := min(roofline.host_seconds(asked.footprint, settings), self._lessons_for(settings).shortest_step_s):
             issued = samples_per_step(settings["batch_size"], 1, settings["accumulation"]) / host_s
             doubts["host_bound"] = issued < value
             value, low, high = min(value, issued), min(low, issued / HOST_SPREAD), min(high, issued * HOST_SPREAD)

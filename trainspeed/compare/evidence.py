@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable
 
 from trainspeed.comparability import Key, comparison_key
-from trainspeed.compare import flags
+from trainspeed.compare import cards, flags
 from trainspeed.compare.pooling import RATIO_ONLY, Pool, grouped, why_unranked
+from trainspeed.names import device_key
 from trainspeed.record import OWN_METHOD, WATCHED_METHOD, Row
 from trainspeed.spec.config import MODES
 from trainspeed.spec.precisions import PRECISIONS
@@ -58,7 +59,7 @@ def pools(rows: Iterable[Row]) -> list[Pool]:
     """One for each card and like case."""
     groups: dict[Key, list[Row]] = {}
     for row in filter(_counts, rows):
-        key = comparison_key(row)
+        key = comparison_key(row)._replace(device=device_key(cards.name_in(row)))
         if row["score"]:  # One command gave each card the 16 or 32 bits that it has.
             key = key._replace(precision="16 bits" if is_16_bit(key.precision) else "32 bits")
         groups.setdefault(like_case(key)._replace(device=key.device), []).append(row)

@@ -31,13 +31,13 @@ def _gathered(footprint: Footprint, settings: Settings) -> float:
     return halving * (footprint.outer_bytes + (2 + trained_share) * footprint.block_bytes)
 
 
-def parts(footprint: Footprint, settings: Settings) -> dict[str, int]:
+def parts(footprint: Footprint, settings: Settings, batch_size: int) -> dict[str, int]:
     """On each card, at the fullest of three moments: the turn to the backward pass, its end, and the update."""
     optimizer, is_sharded = optimizer_of(settings), settings["strategy"] == "fsdp"
     shards = settings["world_size"] if is_sharded else 1
     gradients = footprint.trained_bytes / shards
     activations, casts, late = (
-        settings["batch_size"] * _activations(footprint, settings),
+        batch_size * _activations(footprint, settings),
         footprint.held_once_bytes,
         footprint.late_bytes,
     )

@@ -14,7 +14,7 @@ from trainspeed.record import Row
 
 def _is_weaker(other: Pool, slow: Pool) -> bool:
     """Whether `other` ran on a much weaker card, which had no more bandwidth, and not much more of a batch."""
-    own, its = cards.of(slow.row["device"]), cards.of(other.row["device"])
+    own, its = cards.of_row(slow.row), cards.of_row(other.row)
     if not (own and its and slow.key.batch_size and other.key.batch_size):
         return False
     is_weaker = 2 * its.tflops["fp32"] < own.tflops["fp32"] and its.bandwidth_gb_s <= own.bandwidth_gb_s

@@ -43,7 +43,7 @@ def impossibility(run: Run) -> str | None:
     """Why the card cannot have been this fast. An unknown card is held only to what no card could do."""
     if not run.step_time_s:
         return None
-    known = cards.of(run.device)
+    known = cards.of(run.device, run.device_memory_bytes)
     peaks, whose = known or cards.beyond_any(), "the card's" if known else "any card's"
     # Other tools say "fp32" whether or not TF32 was on.
     precision = "stock" if run.precision == "fp32" and run.method != OWN_METHOD else run.precision
@@ -62,6 +62,6 @@ def flagged(run: Run) -> Run:
 
 def checked(run: Run) -> Run:
     """The run with its share of the peak, and flagged `implausible` if it is. It still needs sealing."""
-    peaks = cards.of(run.device)
+    peaks = cards.of(run.device, run.device_memory_bytes)
     share = _share(run, peaks, run.precision) if peaks and run.precision and run.macs else None
     return flagged(replace(run, peak_share=share))

@@ -19,7 +19,7 @@ POOL_COLUMNS = (
     *("id", "created_at", "label", "source", "status", "flags", "unit", "tokens_per_sample", "tokens_per_s", "params"),
     *("pair_id", "side", "ratio", "ratio_low", "ratio_high", "verdict"),
     *("step_time_s", "ci_low_s", "ci_high_s", "throughput", "score", "peak_memory_bytes", "limited_by", "credit"),
-    "device_busy_share",
+    *("device_busy_share", "device_memory_bytes"),
 )
 
 

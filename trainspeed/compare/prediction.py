@@ -118,7 +118,9 @@ def tabled(row: Row) -> Footprint | None:
 
 def question(row: Row, asked: Question | None = None) -> Question:
     if footprint := tabled(row) or (asked.footprint if asked and is_built_alike(asked.settings, row) else None):
-        return Question(row, footprint, is_exact=not row["score"])
+        # The guess for language and diffusion models is of our own step, and other tools bring other kernels.
+        is_our_guess = footprint.kind == OTHER or evidence.is_our_step(row["method"])
+        return Question(row, footprint, is_exact=is_our_guess and not row["score"])
     usual = row["model"] if row["model"] in reference.models() else "GPT2" if row["tokens_per_sample"] else "ResNet50"
     name = next((name for word, name in STAND_INS.items() if word in row["model"].casefold()), usual)
     stand_in = reference.footprints_of(name, None, 10, evidence.is_16_bit(row["precision"]))
@@ -127,7 +129,7 @@ def question(row: Row, asked: Question | None = None) -> Question:
 
 
 def _of_any_model(row: Row, card: Card, shares: dict[str, float], recipe: object) -> Weights:
-    model, name = row["model_hash"] or row["model"], device_key(card.driver_name)
+    model, name = row["model_hash"] or row["model"], device_key(card.name)
     weights: Weights = {
         ("model", model): 1,
         ("model by recipe", model, row["input_size"], recipe): 1,
@@ -158,7 +160,7 @@ def _of_a_kind(kind: str, row: Row, card: Card, shares: dict[str, float], recipe
             row["weight_dtype"] == NF4,
         ): 1,
         # Another tool's kernels, such as llmq's, may suit a card better or worse than PyTorch's.
-        ("kind by card", card.driver_name, row["method"]): 1,
+        ("kind by card", card.name, row["method"]): 1,
         ("kind by tool", card.family, row["method"]): 1 if row["method"] != OWN_METHOD else 0.5,
         ("model of a kind", row["model_hash"] or row["model"]): doubt,
     }
@@ -172,7 +174,7 @@ def _of_a_kind(kind: str, row: Row, card: Card, shares: dict[str, float], recipe
 
 def _effects(asked: Question, card: Card, parts: dict[str, float]) -> Effects:
     """The spread of each effect that touches this case on this card."""
-    row, kind, name = asked.settings, asked.footprint.kind, device_key(card.driver_name)
+    row, kind, name = asked.settings, asked.footprint.kind, device_key(card.name)
     recipe = evidence.is_16_bit(row["precision"]), bool(row["compile"]), bool(row["channels_last"]), row["mode"]
     method = OWN_METHOD if evidence.is_our_step(row["method"]) else row["method"]
     shares = {part: seconds / sum(parts.values()) for part, seconds in parts.items() if seconds}
@@ -196,7 +198,7 @@ def _was_held_back(row: Row) -> bool:
 
 def _useful(found: Sequence[Pool], asked: Question | None) -> list[Pool]:
     """Of a very large database, the asked model's figures and then the latest."""
-    found = [figure for figure in found if cards.of(figure.row["device"]) and figure.row["batch_size"]]
+    found = [figure for figure in found if cards.of_row(figure.row) and figure.row["batch_size"]]
     found = [figure for figure in found if not _was_held_back(figure.row)]
     model = asked and asked.settings["model"]
     found.sort(key=lambda figure: (figure.row["model"] == model, figure.row["created_at"] or ""), reverse=True)
@@ -209,7 +211,7 @@ class Speeds:
         self.has_diffusion = any(registry.is_diffusion(figure.row["model"]) for figure in self.figures)
         effects, errors = [], []
         for figure in self.figures:
-            card, known = cards.of(figure.row["device"]), question(figure.row, asked)
+            card, known = cards.of_row(figure.row), question(figure.row, asked)
             assert card
             parts = roofline.parts(known.footprint, card, figure.row)
             effects.append(_effects(known, card, parts))

@@ -1,36 +1,46 @@
-"""One index for each card, fitted to the cases that cards share: log speed = the case's term + the card's.
+"""One index for each card, at one kind of training: log speed = the case's term + the card's.
 
-The 16-bit cases and the stock ones are fitted apart. In one fit, a card that has only stock cases would inherit the
-gain from 16 bits of the cards that it is linked through.
+The kinds are never mixed, as a card gains differently in each. So any two indexes of one ranking can be divided.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from statistics import median
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, median
+from typing import Any, NamedTuple
 
 import numpy
 
-from trainspeed.compare import cards, evidence
+from trainspeed.comparability import Key
+from trainspeed.compare import cards, evidence, prediction, works
 from trainspeed.compare.pooling import Pool
 from trainspeed.names import UNKNOWN_DEVICE, device_key
 from trainspeed.record import OWN_METHOD, Row
 from trainspeed.stats import Estimate, t_critical
 
-THIN_CASES = 4
-# The 16-bit and the 32-bit index disagree if one is so many times the other.
-DISAGREEMENT = 1.25
+ENOUGH_CASES = 4
+# Sources disagree if two cards' own like cases are further than this from the ratio of their indexes.
+DISAGREEMENT = 1.1
 BASES = {
     "measured": "it has runs of our own",
     "outside": "all its figures come from other tools",
-    "thin": f"it has under {THIN_CASES} like cases, or is linked to the others only by a mix of 16-bit and stock ones",
+    "estimated": f"it has under {ENOUGH_CASES} like cases, so `estimate` places it by its sheet and what runs there are",
+    "thin": f"it has under {ENOUGH_CASES} like cases, and no estimate",
 }
+# From an estimate's range to a 95% interval.
+WIDENING = NormalDist().inv_cdf(0.975) / NormalDist().inv_cdf((1 + prediction.RANGE) / 2)
 
 Cases = Sequence[Sequence[Pool]]
+
+
+class Direct(NamedTuple):
+    """The like cases that two cards share, and the geometric mean of their ratios."""
+
+    cases: int
+    ratio: float
 
 
 @dataclass(frozen=True)
@@ -39,180 +49,175 @@ class Place:
     index: Estimate
     cases: int
     basis: str
-    # From the 16-bit cases alone, and from the stock, TF32 and fp32 ones alone.
-    half: Estimate | None
-    full: Estimate | None
-    # The one kind of case that links it to the other cards, if it has not both.
-    only: str | None
     # How many of its cases each method gave.
     methods: dict[str, int]
-    # How many timed no training, but only the forward pass.
-    inference_cases: int
-
-    @property
-    def is_split(self) -> bool:
-        return bool(
-            self.half and self.full and abs(math.log(self.half.value / self.full.value)) > math.log(DISAGREEMENT)
-        )
-
-    @property
-    def is_mostly_inference(self) -> bool:
-        return 2 * self.inference_cases > self.cases
+    # The cards against which its own like cases give another ratio than the indexes do, and that ratio.
+    disagreements: dict[str, float]
 
     def row(self) -> dict[str, Any]:
-        return {
-            "device": self.device,
-            "index": self.index.value,
-            "index_low": self.index.low,
-            "index_high": self.index.high,
-            "cases": self.cases,
-            "basis": self.basis,
-            "index_16bit": self.half and self.half.value,
-            "index_stock": self.full and self.full.value,
-            "methods": self.methods,
-            "inference_cases": self.inference_cases,
-        }
+        ends = {"index": self.index.value, "index_low": self.index.low, "index_high": self.index.high}
+        rest = {name: getattr(self, name) for name in ("cases", "basis", "methods", "disagreements")}
+        return {"device": self.device} | ends | rest
 
 
-@dataclass(frozen=True)
-class Ranking:
-    baseline: str = ""
-    places: list[Place] = field(default_factory=list)
-    # Devices that have results, but no chain of like cases to the baseline.
-    unlinked: list[str] = field(default_factory=list)
-
-
-def _linked(cases: Cases, baseline: str) -> list[str]:
-    """The baseline, and then every card that a chain of cases joins to it."""
-    reached, waiting = {baseline: None}, [{figure.key.device for figure in case} for case in cases]
+def _linked(cases: Cases, first: str) -> list[str]:
+    """That card, and then every card that a chain of cases joins to it."""
+    reached, waiting = {first: None}, [{figure.key.device for figure in case} for case in cases]
     while touching := [group for group in waiting if not group.isdisjoint(reached)]:
         waiting = [group for group in waiting if group.isdisjoint(reached)]
         reached |= dict.fromkeys(sorted(set().union(*touching)))
     return list(reached)
 
 
-class Fit:
-    """By least squares, for the cards that are linked to the anchor, whose term is 0."""
-
-    def __init__(self, cases: Cases, anchor: str) -> None:
-        linked = _linked(cases, anchor)
-        self.cards = {card: index for index, card in enumerate(linked)} if len(linked) > 1 else {}
-        if not (place := self.cards):
-            return
-        links, sums = numpy.zeros((len(place), len(place))), numpy.zeros(len(place))
-        total, freedom = 0.0, 1 - len(place)
-        for case in (case for case in cases if case[0].key.device in place):
-            # Taking each case's mean away removes its own term.
-            members, logs = (
-                [place[figure.key.device] for figure in case],
-                numpy.log([figure.throughput for figure in case]),
-            )
-            logs -= logs.mean()
-            links[numpy.ix_(members, members)] += numpy.eye(len(case)) - 1 / len(case)
-            sums[members] += logs
-            total, freedom = total + logs @ logs, freedom + len(case) - 1
-        self._spread = numpy.pad(numpy.linalg.inv(links[1:, 1:]), (1, 0))
-        self._terms = self._spread @ sums
-        # The 95% interval comes from how far the cases stray from the fit.
-        strays = max(0.0, float(total - self._terms @ sums))
-        self._reach = t_critical(min(freedom, 200)) * math.sqrt(strays / freedom) if freedom else math.nan
-
-    def difference(self, card: str, share: float, base: str, base_share: float) -> tuple[float, float]:
-        """A share of one card's term less a share of another's, and how far its interval reaches."""
-        weights = numpy.zeros(len(self.cards))
-        for name, weight in ((card, share), (base, -base_share)):
-            if weight:
-                weights[self.cards[name]] += weight
-        variance = float(weights @ self._spread @ weights)
-        return float(weights @ self._terms), self._reach * math.sqrt(variance) if variance > 0 else 0.0
-
-
-def _ratio(card: str, own: Sequence[Fit], base: str, bases: Sequence[Fit]) -> Estimate:
-    """Of two cards, each by the geometric mean of its fits. The fits are taken to be independent."""
-    parts = [
-        fit.difference(card, (fit in own) / len(own), base, (fit in bases) / len(bases))
-        for fit in dict.fromkeys([*own, *bases])
-    ]
-    value, reach = math.exp(sum(term for term, _ in parts)), math.hypot(*(reach for _, reach in parts))
-    return Estimate(value) if math.isnan(reach) else Estimate(value, value / math.exp(reach), value * math.exp(reach))
-
-
-def _is_half(case: Sequence[Pool]) -> bool:
-    return evidence.is_16_bit(case[0].row["precision"])
-
-
-def _best_linked(cases: Cases, among: Sequence[str] = ()) -> str:
-    """A card with both kinds of case that shares one with the most others, as its ratios are the most direct."""
+def _best_linked(cases: Cases) -> str:
+    """In the largest group of linked cards, the one that shares a case with the most others."""
     neighbours: dict[str, set[str]] = {}
-    kinds: dict[str, set[bool]] = {}
     for case in cases:
         for figure in case:
             neighbours.setdefault(figure.key.device, set()).update(other.key.device for other in case)
-            kinds.setdefault(figure.key.device, set()).add(_is_half(case))
+    sizes: dict[str, int] = {}
+    for card in neighbours:
+        if card not in sizes:
+            sizes |= dict.fromkeys(group := _linked(cases, card), len(group))
     count = Counter(figure.key.device for case in cases for figure in case)
-    return max(sorted(among or neighbours), key=lambda card: (len(kinds[card]), len(neighbours[card]), count[card]))
+    return max(sorted(neighbours), key=lambda card: (sizes[card], len(neighbours[card]), count[card]))
 
 
-def _by_kind(cases: Cases, anchor: str) -> list[Fit]:
-    """The 16-bit fit, and the stock one."""
-    return [Fit([case for case in cases if _is_half(case) == kind], anchor) for kind in (True, False)]
+def _counted_once(cases: Cases) -> Cases:
+    """One case under several versions compares two cards once: by the version with the most cards, or the latest."""
+    versions: dict[Key, list[Sequence[Pool]]] = {}
+    for case in cases:
+        key = evidence.like_case(case[0].key)._replace(version=None, rewrite_version=None)
+        versions.setdefault(key, []).append(case)
+
+    def preference(case: Sequence[Pool]) -> object:
+        key = case[0].key
+        return len(case), key.rewrite_version or 0, [int(n) for n in (key.version or "").split(".") if n.isdecimal()]
+
+    kept: list[Sequence[Pool]] = []
+    for alike in versions.values():
+        seen: set[str] = set()
+        for case in sorted(alike, key=preference, reverse=True):  # type: ignore[arg-type]
+            new = [figure for figure in case if figure.key.device not in seen]
+            kept.append([*new, *[figure for figure in case if figure.key.device in seen][:1]])
+            seen.update(figure.key.device for figure in case)
+    return [case for case in kept if len(case) > 1]
 
 
-def _anchor(cases: Cases) -> str:
-    """A card with one kind of case counts as gaining what the anchor does from 16 bits. So it must gain little."""
-    half, full = _by_kind(cases, first := _best_linked(cases))
-    gains = {
-        card: _ratio(card, [half], first, [half]).value / _ratio(card, [full], first, [full]).value
-        for card in half.cards.keys() & full.cards.keys()
-    }
-    return _best_linked(cases, [card for card in gains if gains[card] <= median(gains.values())])
+class _Fit:
+    """By least squares. The first card's term is 0."""
+
+    def __init__(self, cases: Cases, linked: Sequence[str]) -> None:
+        self.position = {card: index for index, card in enumerate(linked)}
+        has, logs = numpy.zeros((2, len(cases), len(linked)))
+        for row, case in enumerate(cases):
+            for figure in case:
+                column = self.position[figure.key.device]
+                has[row, column], logs[row, column] = 1, math.log(figure.throughput)
+        sizes = has.sum(1, keepdims=True)
+        logs = has * (logs - logs.sum(1, keepdims=True) / sizes)  # Taking each case's mean away removes its own term.
+        links = numpy.diag(has.sum(0)) - has.T @ (has / sizes)
+        self._spread = numpy.pad(numpy.linalg.inv(links[1:, 1:]), (1, 0))
+        self.terms = self._spread @ logs.sum(0)
+        self._shared, self._differences = has.T @ has, logs.T @ has - has.T @ logs
+        # The 95% interval comes from how far the cases stray from the fit.
+        strays = max(0.0, float((logs**2).sum() - self.terms @ logs.sum(0)))
+        freedom = int(has.sum()) - len(cases) - len(linked) + 1
+        self._reach = t_critical(min(freedom, 200)) * math.sqrt(strays / freedom) if freedom else math.nan
+
+    def reach(self, first: str, second: str) -> float:
+        """Of the interval of their terms' difference."""
+        a, b = self.position[first], self.position[second]
+        variance = self._spread[a, a] + self._spread[b, b] - 2 * self._spread[a, b]
+        return self._reach * math.sqrt(max(0, variance))
+
+    def direct(self, first: str, second: str) -> Direct | None:
+        a, b = self.position.get(first), self.position.get(second)
+        if a is None or b is None or a == b or not (count := int(self._shared[a, b])):
+            return None
+        return Direct(count, math.exp(self._differences[a, b] / count))
 
 
-def _is_usual(figure: Pool) -> bool:
-    """Nobody trains in 16 bits on a card that has no faster units for them."""
-    card = cards.of(figure.row["device"])
-    return not (card and evidence.is_16_bit(figure.row["precision"]) and card.unit_for(None) == "fp32")
+class Ranking:
+    """Of one kind of work. Cards go by the names in `cards`."""
 
+    def __init__(self, work: str, figures: Iterable[Pool], estimated: Mapping[str, Estimate]) -> None:
+        """`estimated` has one job's speed on each card that may be placed by it."""
+        self.work, self.baseline = work, ""
+        self._own: dict[str, list[Pool]] = {}
+        # The logarithm of each card's index, and for an estimated card how far its interval reaches.
+        self._terms, self._reaches = dict[str, float](), dict[str, float]()
+        if cases := _counted_once(evidence.shared(each for each in figures if works.of(each.row) == work)):
+            self._fit_cases(cases)
+            self._place_estimates(estimated)
+        self.cards = sorted(self._terms, key=lambda name: -self._terms[name])
 
-def _basis(own: Sequence[Pool]) -> str:
-    if len(own) < THIN_CASES:
-        return "thin"
-    return "measured" if any(row["method"] == OWN_METHOD for figure in own for row in figure.rows) else "outside"
+    def _fit_cases(self, cases: Cases) -> None:
+        linked = _linked(cases, _best_linked(cases))
+        cases = [case for case in cases if case[0].key.device in linked]
+        self._fit, names = _Fit(cases, linked), dict[str, str]()
+        for figure in (figure for case in cases for figure in case):
+            self._own.setdefault(names.setdefault(figure.key.device, cards.name_in(figure.row)), []).append(figure)
+        self._terms = {names[card]: float(term) for card, term in zip(linked, self._fit.terms, strict=True)}
+        self.baseline = names[linked[0]]
 
+    def _place_estimates(self, estimated: Mapping[str, Estimate]) -> None:
+        """On the scale on which the estimates of the well-measured cards agree with their indexes."""
+        solid = {name for name, own in self._own.items() if len(own) >= ENOUGH_CASES}
+        if not (known := estimated.keys() & solid):
+            return
+        shift = median(self._terms[name] - math.log(estimated[name].value) for name in known)
+        for name in estimated.keys() - solid:
+            value, _, high = estimated[name]
+            self._terms[name] = math.log(value) + shift
+            self._reaches[name] = WIDENING * math.log((high or value) / value)
+        if self.baseline not in solid:
+            self.baseline = max(sorted(solid), key=lambda name: len(self._own[name]))
 
-def rank(rows: Iterable[Row], baseline: str | None = None) -> Ranking:
-    """`baseline` is a device's name."""
-    rows = list(rows)
-    names = {device_key(row["device"]): row["device"] for row in rows if row["device"] != UNKNOWN_DEVICE}
-    if not (cases := evidence.shared(filter(_is_usual, evidence.pools(rows)))):
-        return Ranking(unlinked=sorted(names.values()))
-    base = device_key(baseline) if baseline else _best_linked(cases)
-    linked = set(_linked(cases, base))
-    if not (cases := [case for case in cases if case[0].key.device in linked]):
-        return Ranking(names[base], unlinked=sorted(names.values()))
-    anchor = _anchor(cases)
-    (half, full), mixed = _by_kind(cases, anchor), Fit(cases, anchor)
-    bases = [fit for fit in (half, full) if base in fit.cards] or [mixed]
-    by_card: dict[str, list[Pool]] = {}
-    for figure in (figure for case in cases for figure in case):
-        by_card.setdefault(figure.key.device, []).append(figure)
-    places = []
-    for card, own in by_card.items():
-        # By the kinds that it shares with the baseline, or else by what it has.
-        kinds = [fit for fit in (half, full) if card in fit.cards]
-        fits = [fit for fit in bases if card in fit.cards] or kinds or [mixed]
-        places.append(
-            Place(
-                device=names[card],
-                index=_ratio(card, fits, base, bases),
-                cases=len(own),
-                basis=_basis(own) if kinds else "thin",
-                half=_ratio(card, [half], base, [half]) if half in kinds and half in bases else None,
-                full=_ratio(card, [full], base, [full]) if full in kinds and full in bases else None,
-                only=None if len(kinds) != 1 else "16-bit" if half in kinds else "stock",
-                methods=dict(Counter(figure.row["method"] for figure in own).most_common()),
-                inference_cases=sum(figure.row["mode"] != "train" for figure in own),
-            )
+    def ratio(self, name: str, baseline: str) -> Estimate:
+        value = math.exp(self._terms[name] - self._terms[baseline])
+        if name == baseline:
+            reach = 0.0
+        elif name in self._reaches or baseline in self._reaches:
+            reach = math.hypot(self._reaches.get(name, 0), self._reaches.get(baseline, 0))
+        else:
+            reach = self._fit.reach(device_key(name), device_key(baseline))
+        return (
+            Estimate(value) if math.isnan(reach) else Estimate(value, value / math.exp(reach), value * math.exp(reach))
         )
-    places.sort(key=lambda place: -place.index.value)
-    return Ranking(names[base], places, sorted(name for card, name in names.items() if card not in linked))
+
+    def direct(self, name: str, other: str) -> Direct | None:
+        return self._fit.direct(device_key(name), device_key(other))
+
+    def _basis(self, name: str) -> str:
+        if name in self._reaches or len(own := self._own[name]) < ENOUGH_CASES:
+            return "estimated" if name in self._reaches else "thin"
+        return "measured" if any(row["method"] == OWN_METHOD for figure in own for row in figure.rows) else "outside"
+
+    def _disagreements(self, name: str) -> dict[str, float]:
+        shared = {other: self.direct(name, other) for other in self._own} if name in self._own else {}
+        return {
+            other: direct.ratio
+            for other, direct in shared.items()
+            if direct and direct.cases >= ENOUGH_CASES
+            if abs(math.log(direct.ratio) - self._terms[name] + self._terms[other]) > math.log(DISAGREEMENT)
+        }
+
+    def places(self, baseline: str | None = None) -> list[Place]:
+        """Fastest first."""
+        return [
+            Place(
+                device=name,
+                index=self.ratio(name, baseline or self.baseline),
+                cases=len(self._own.get(name, [])),
+                basis=self._basis(name),
+                methods=dict(Counter(figure.row["method"] for figure in self._own.get(name, [])).most_common()),
+                disagreements=self._disagreements(name),
+            )
+            for name in self.cards
+        ]
+
+    def left_out(self, rows: Iterable[Row]) -> list[str]:
+        """The devices that have results, and no place."""
+        placed = {UNKNOWN_DEVICE, *map(device_key, self.cards)}
+        return sorted(name for name in set(map(cards.name_in, rows)) if device_key(name) not in placed)

@@ -8,22 +8,12 @@ from trainspeed import units
 from trainspeed.comparability import minor_version
 from trainspeed.names import printable
 from trainspeed.record import AB_METHOD, OWN_METHOD, Row
+from trainspeed.report.sources import SOURCES
 from trainspeed.spec import frameworks, model_arguments
 from trainspeed.spec.precisions import narrow_weights
 from trainspeed.spec.switches import FIRST_SWITCHES, SWITCHES
 
-METHODS = {
-    OWN_METHOD: "steady state",
-    AB_METHOD: "A/B",
-    "speed-stats": "Speed stats mean",
-    "scaling-table": "scaling table",
-    "timm-benchmark": "timm's benchmark",
-    "milabench-sizer": "milabench",
-    "llmq-benchmark": "llmq's benchmark",
-    "gpu-insights-ver1": "GPU-Insights 1",
-    "gpu-insights-ver2": "GPU-Insights 2",
-    "epoch-on-real-data": "epoch on real data",
-}
+METHODS = {OWN_METHOD: "steady state", AB_METHOD: "A/B"} | {name: source.title for name, source in SOURCES.items()}
 FRAMEWORKS = {name: framework.title for name, framework in frameworks.FRAMEWORKS.items()}
 
 

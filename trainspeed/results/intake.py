@@ -26,9 +26,10 @@ MAX_FILES = 200_000
 FIGURE = (
     *("method", "model", "mode", "framework", "batch_size", "input_size", "precision", "channels_last", "compile"),
     *("clipped", "world_size", "nodes", "workers", "pipeline", "pair_id", "step_time_s", "score"),
+    *("accumulation", "lora", "checkpointing"),
 )
 # These must match too, unless one side lacks them: a table row has no date, but its log has.
-IF_KNOWN = ("created_at", "torchvision_version", "framework_version", "weight_dtype")
+IF_KNOWN = ("created_at", "torchvision_version", "framework_version", "weight_dtype", "variant")
 KNOWN_COLUMNS = ("id", "device", "steps", *FIGURE, *IF_KNOWN)
 
 

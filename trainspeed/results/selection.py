@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -38,6 +39,14 @@ def baseline(text: str, devices: Collection[str]) -> str:
         cause = "fits several devices" if found else "is not among the selected runs"
         raise InputError(f"--baseline {text!r} {cause}. Available: {listing(found.values() if found else devices)}.")
     return found.popitem()[1]
+
+
+def card(text: str, names: Collection[str]) -> str:
+    """The same for a ranking, which goes by the cards' sheets. There `3060` is no Ti, as in `estimate --on`."""
+    with contextlib.suppress(InputError):
+        if (name := cards.find(text).name) in names:
+            return name
+    return baseline(text, names)
 
 
 def _matching(column: str, text: str, present: Collection[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainspeed.cli import options
+from trainspeed.compare.works import WORKS
 from trainspeed.errors import InputError
 from trainspeed.record import FILTERS
 
@@ -21,7 +22,7 @@ class View:
     # What that function takes: the selected "rows", their "pools", or their "ranking".
     draws: str = "pools"
     has_table: bool = False
-    # Which of --baseline, --all, --raw and --legacy go with its chart, and with its table.
+    # Which of --baseline, --work, --all, --raw and --legacy go with its chart, and with its table.
     chart_options: tuple[str, ...] = ()
     table_options: tuple[str, ...] = ()
 
@@ -30,7 +31,7 @@ VIEWS = {
     "compare": View(
         "devices side by side, per model (the default)", "pools", True, ("baseline", "all"), ("raw", "legacy")
     ),
-    "ranking": View("one index for each card, over all like cases", "ranking", True, ("baseline",), ("baseline",)),
+    "ranking": View("one index for each card, at one kind of training", "ranking", True, *2 * [("baseline", "work")]),
     "batch": View("throughput and memory against batch size"),
     "scaling": View("speedup against the number of devices", has_table=True),
     "relative": View("relative speed of A/B pairs, with intervals", "rows"),
@@ -57,6 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("output")
     group.add_argument("--baseline", metavar="DEVICE", help="with --compare or --ranking: show ratios to this device")
+    group.add_argument(
+        "--work", choices=list(WORKS), help="with --ranking: images, stock (the default) or 16-bit, or language"
+    )
     group.add_argument("--all", action="store_true", help="with --compare: a bar for every result, not one per card")
     group.add_argument("--table", choices=list(TABLES.values()), help="a table in place of a chart")
     group.add_argument("--raw", action="store_true", help="a row per run, unranked runs included")
@@ -75,7 +79,7 @@ def _settle(args: argparse.Namespace) -> None:
         args.table = "json" if args.json else TABLES.get(suffix or "", "md")
     if args.table and not view.has_table:
         raise InputError(f"--{args.view} has no table to export; use --table --raw with the same filters.")
-    for option in ("baseline", "all", "raw", "legacy"):
+    for option in ("baseline", "work", "all", "raw", "legacy"):
         if getattr(args, option) and option not in (view.table_options if args.table else view.chart_options):
             places = [f"the --{name} chart" for name, each in VIEWS.items() if option in each.chart_options]
             places += [f"the --{name} table" for name, each in VIEWS.items() if option in each.table_options]

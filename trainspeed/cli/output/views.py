@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 from trainspeed import paths, units
 from trainspeed.cli.commands.plot import VIEWS
 from trainspeed.cli.output import terminal
-from trainspeed.compare import ranking
+from trainspeed.compare import works
 from trainspeed.compare.pooling import POOL_COLUMNS, RATIO_ONLY, Pool, pool, why_unranked
 from trainspeed.compare.scaling import ladders
 from trainspeed.errors import InputError
+from trainspeed.jobs.estimating.guide import Guide
 from trainspeed.record import COLUMNS, Row, Run
 from trainspeed.report.leaderboard import site
 from trainspeed.report.tables import formats, tables
@@ -47,11 +48,8 @@ def show(args: argparse.Namespace, filters: selection.Filters) -> None:
     if args.html:
         terminal.say(f"Wrote {site.write(rows, args.html)}")
     elif args.table and args.view == "ranking":
-        found = _ranking(args, rows)
-        flat = [
-            place.row() | ({"methods": list(place.methods)} if args.table == "csv" else {}) for place in found.places
-        ]
-        _write_table(args, flat, ranking_text.table(found))
+        shown = _ranking(args, guide := Guide(rows), rows, bool(filters))
+        _write_table(args, _ranking_rows(args, guide, shown, bool(filters)), ranking_text.table(shown))
     elif args.table:
         _write_table(args, _table_rows(args, rows))
     else:
@@ -71,12 +69,30 @@ def _pools(rows: Sequence[Row]) -> list[Pool]:
     return pools
 
 
-def _ranking(args: argparse.Namespace, rows: Sequence[Row]) -> ranking.Ranking:
-    baseline = args.baseline and selection.baseline(args.baseline, {row["device"] for row in rows})
-    if not (found := ranking.rank(rows, baseline)).places:
-        who = f"{baseline} shares no case with another card" if baseline else "No two cards share a case"
-        raise InputError(f"{who} that is like for like and not host-bound. `--suite quick` makes some.")
-    return found
+def _ranking(args: argparse.Namespace, guide: Guide, rows: Sequence[Row], filtered: bool) -> ranking_text.Shown:
+    """An estimate is of a typical job, and so has no place among the runs that a filter has picked."""
+    found = guide.ranking(args.work or works.STOCK_IMAGES, with_estimates=not filtered)
+    if not found.cards:
+        raise InputError(
+            f"No two cards share a case of training {works.WORKS[found.work]} that is like for like and not "
+            "host-bound. Try another --work; `--suite quick` makes such cases."
+        )
+    baseline, left_out = found.baseline, found.left_out(rows)
+    if args.baseline and (baseline := selection.card(args.baseline, [*found.cards, *left_out])) in left_out:
+        raise InputError(f"{baseline} has no place among the cards that train {works.WORKS[found.work]}.")
+    return ranking_text.Shown(found.work, baseline, found.places(baseline), left_out)
+
+
+def _ranking_rows(args: argparse.Namespace, guide: Guide, shown: ranking_text.Shown, filtered: bool) -> list[Row]:
+    """Each also has its index in both rankings of image models, where it and the baseline have one."""
+    rows = [place.row() | {"work": shown.work, "inference_cases": 0} for place in shown.places]
+    for column, work in (("index_16bit", works.HALF_IMAGES), ("index_stock", works.STOCK_IMAGES)):
+        other = guide.ranking(work, with_estimates=not filtered)
+        for row in rows:
+            has_index = row["device"] in other.cards and shown.baseline in other.cards
+            row[column] = other.ratio(row["device"], shown.baseline).value if has_index else None
+    lists = ("methods", "disagreements") if args.table == "csv" else ()
+    return [row | {name: list(row[name]) for name in lists} for row in rows]
 
 
 def _table_rows(args: argparse.Namespace, rows: Sequence[Row]) -> Sequence[Row]:
@@ -128,7 +144,7 @@ def _chart(args: argparse.Namespace, rows: Sequence[Row], run: Run | None, filte
         return draw(run)
     view = VIEWS[name]
     if view.draws == "ranking":
-        return draw(_ranking(args, rows))
+        return draw(_ranking(args, Guide(rows), rows, filtered))
     rows = [units.in_tokens(row) for row in rows]
     if view.draws == "rows":
         return draw(rows)

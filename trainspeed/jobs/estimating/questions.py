@@ -31,14 +31,17 @@ def machine_with(card: Card) -> Machine:
 class Questions:
     """About one model, under any recipe."""
 
-    def __init__(self, config: Config, launcher: Launcher, observer: Observer) -> None:
+    def __init__(self, config: Config, launcher: Launcher | None, observer: Observer) -> None:
+        """With no launcher, only about what the tables cover."""
         self.launcher, self.observer = launcher, observer
         # A user's file is followed at one batch size, whichever is asked about.
         self._batch_size, self._notes = config.batch_size, set[str]()
+        self._asked: dict[tuple[Config, object], Question] = {}
         self._followed: dict[protocol.FindFootprint, protocol.Footprints | InputError] = {}
 
     def _follow(self, request: protocol.FindFootprint, timeout: float) -> protocol.Footprints | InputError:
         if not (found := footprint_cache.load(request)):
+            assert self.launcher, "the tables do not cover this case"
             self.observer.phase("Following a step of the model")
             try:
                 with self.launcher.start(timeout) as worker:
@@ -66,6 +69,15 @@ class Questions:
         return found.at_rank(config.lora)
 
     def ask(self, config: Config, card: Card) -> Question:
+        """Cards of one generation get the same plan."""
+        machine = machine_with(card)
+        generation = card.name if config.memory_limit else replace(machine.device, name="", memory_bytes=None)
+        if (config, generation) not in self._asked:
+            self._asked[config, generation] = self._planned(config, card)
+        asked = self._asked[config, generation]
+        return asked._replace(settings={**asked.settings, **machine.device.columns()})
+
+    def _planned(self, config: Config, card: Card) -> Question:
         model, machine = config.resolved_model(), machine_with(card)
         found = self._footprints(config, bool(Planner(model, machine).decide(config).recipe.arithmetic.autocast))
         planner = Planner(model, machine, found.counts)

@@ -73,7 +73,7 @@ def probe(device: str, launcher: Launcher, observer: Observer = SILENT) -> list[
     with launcher.start(Config.timeout) as worker:
         described = worker.call(protocol.Open(device)).device
         found = worker.call(protocol.Probe(SECONDS_EACH), observer.progress)
-    if not (card := cards.of(described.name)) and described.type != "cpu":
+    if not (card := cards.of(described.name, described.memory_bytes)) and described.type != "cpu":
         cards.remember_probed(_as_card(described, found))
         observer.notice(
             f"There is no sheet for {described.name}, so `estimate --on` will take these rates as its peaks."

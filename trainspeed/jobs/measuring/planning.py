@@ -87,8 +87,8 @@ class Planner:
             )
         if device.type and config.precision and PRECISIONS[config.precision].float8 and not device.has_fp8:
             raise InputError(
-                f"--precision {config.precision} needs an NVIDIA GPU since Ada or Hopper, or an AMD Instinct since "
-                f"the MI300, not {device.name}; use bf16."
+                f"--precision {config.precision} needs an NVIDIA GPU since Ada or Hopper, an AMD Instinct since "
+                f"the MI300, or RDNA 4 with ROCm 6.3, not {device.name}; use bf16."
             )
         if config.memory_limit and device.memory_bytes and config.memory_limit * 2**30 > device.memory_bytes:
             raise InputError(

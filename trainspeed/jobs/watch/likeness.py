@@ -43,7 +43,7 @@ def expected(run: Run, watched: Watched, others: Iterable[Row]) -> tuple[Estimat
     """For one device, from what the script's own model was counted to need."""
     from trainspeed.compare.estimates import Estimator  # It loads numpy, which --help should not wait for.
 
-    counts, card = watched.counts, cards.of(run.device)
+    counts, card = watched.counts, cards.of(run.device, run.device_memory_bytes)
     if not (isinstance(counts, OutlineCounts) and card and run.flops_per_sample and run.world_size == 1):
         return None
     counted, scale = counts.footprints["as written"], run.flops_per_sample / counts.flops

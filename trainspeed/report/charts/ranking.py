@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 from trainspeed import units
-from trainspeed.compare.ranking import Place, Ranking
-from trainspeed.report import labels
+from trainspeed.compare.ranking import Place
+from trainspeed.compare.works import WORKS
 from trainspeed.report.charts import bars
 from trainspeed.report.charts.bars import Bar, Panel
 from trainspeed.report.charts.canvas import COLOURS, Chart
 from trainspeed.report.text import ranking_text
+from trainspeed.report.text.ranking_text import Shown, short
 
-MOST_BARS = 60
-LOOKS = {"measured": (COLOURS[0], ""), "outside": (COLOURS[4], ""), "thin": ("#bbbbbb", "//")}
+MOST_BARS = 80
+HATCHED = ("#bbbbbb", "//")
+LOOKS = {"measured": (COLOURS[0], ""), "outside": (COLOURS[4], ""), "estimated": HATCHED, "thin": HATCHED}
 
 
 def _bar(place: Place) -> Bar:
-    index = place.index
-    text = f"{units.number(index.value)} x   {units.count(place.cases, 'case')}, {place.basis}"
-    if split := ranking_text.split(place):
-        text += f"; {split}"
-    ends = (index.low or index.value, index.high or index.value)
-    return Bar(labels.device(place.row()), place.device, index.value, *ends, text, LOOKS[place.basis])
+    value, low, high = place.index
+    cases = "" if place.basis == "estimated" else f"{units.count(place.cases, 'case')}, "
+    text = f"{ranking_text.index(place)} x   {cases}{ranking_text.basis(place)}"
+    return Bar(short(place.device), place.device, value, low or value, high or value, text, LOOKS[place.basis])
 
 
-def chart(ranking: Ranking) -> Chart:
-    axis = f"Training speed, with {labels.device({'device': ranking.baseline})} as 1"
-    panel = Panel("Cards by speed over like cases", list(map(_bar, ranking.places[:MOST_BARS])), axis)
-    footnote = f"Dark: our own runs. Light: other tools' figures. Hatched: thin evidence. {ranking_text.METHOD}"
-    return Chart(bars.draw([panel], footnote, reference=1.0), *ranking_text.table(ranking), ranking_text.notes(ranking))
+def chart(shown: Shown) -> Chart:
+    axis = f"Training speed, with {short(shown.baseline)} as 1"
+    panel = Panel(
+        f"Cards by their speed at training {WORKS[shown.work]}", list(map(_bar, shown.places[:MOST_BARS])), axis
+    )
+    footnote = f"Dark: our own runs. Light: other tools' figures. Hatched: estimated or thin. {ranking_text.METHOD}"
+    return Chart(bars.draw([panel], footnote, reference=1.0), *ranking_text.table(shown), ranking_text.notes(shown))

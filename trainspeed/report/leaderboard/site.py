@@ -1,4 +1,4 @@
-"""The leaderboard: a page that works from disk, with no network. `site_data` gives what it shows."""
+"""The leaderboard: a page that works from disk, with no network. `site_data` and `buyer_data` give what it shows."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from string import Template
 from trainspeed import paths
 from trainspeed.errors import InputError
 from trainspeed.record import Row
-from trainspeed.report.leaderboard import site_data
+from trainspeed.report.leaderboard import buyer_data, site_data
 
 PAGE = Path(__file__).with_name("page")
-SCRIPTS = ("basics", "cards", "results", "run", "app")
+SCRIPTS = ("basics", "jobs", "ranking", "card", "compare", "search", "results", "run", "app")
 GENERATOR = '<meta name="generator" content="trainspeed">'
 # Up to so many runs, the page holds them all. Beyond, it loads a file of them when one is opened.
 RUNS_IN_PAGE, RUNS_PER_FILE, RUNS_FOLDER = 1500, 500, "trainspeed-runs"
@@ -40,6 +40,7 @@ def write(rows: Sequence[Row], folder: Path) -> Path:
         for start in range(0, len(runs), RUNS_PER_FILE):
             files.append(folder / RUNS_FOLDER / f"{len(files)}.js")
             _write(files[-1], f"addRuns({_json(runs[start : start + RUNS_PER_FILE])});\n")
+    data |= buyer_data.of(rows)
     data |= {"runs": [] if files else runs, "runsFolder": RUNS_FOLDER, "runsPerFile": RUNS_PER_FILE}
     parts = {
         "style": (PAGE / "style.css").read_text("utf-8"),

@@ -1,38 +1,52 @@
-"""What the leaderboard shows: the ranking, the cards, the pooled results, and each run."""
+"""What the leaderboard shows of measurements: the pooled results, and each run."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 from trainspeed import units
-from trainspeed.comparability import Key
-from trainspeed.compare import cards, evidence, ranking
+from trainspeed.comparability import KEY_COLUMNS, Key
+from trainspeed.compare import cards, evidence
 from trainspeed.compare.evidence import by_case, is_host_bound
 from trainspeed.compare.flags import FLAGS
 from trainspeed.compare.pooling import RATIO_ONLY, Pool, grouped, interval, pool, why_unranked
-from trainspeed.record import COLUMNS, Row
-from trainspeed.report import labels
-from trainspeed.report.text import commands, ranking_text
+from trainspeed.record import COLUMNS, OWN_METHOD, Row, Run
+from trainspeed.report import labels, sources
+from trainspeed.report.leaderboard import commands
+from trainspeed.report.leaderboard.buyer_data import short
+from trainspeed.report.text import advice
+from trainspeed.results import runfile
 
 # A result is sent as a list of these. Texts repeat, so each goes as its place in one list of all texts.
-TEXTS = ("model", "device", "mode", "recipe", "settings", "how", "unit", "sources", "flags", "labels", "unranked")
-OTHERS = ("size", "batch", "devices", "speed", "step", "low", "high", "case", "rank", "ids")
+TEXTS = (
+    *("model", "device", "card", "mode", "recipe", "settings", "how", "unit"),
+    *("sources", "caveat", "flags", "labels", "unranked"),
+)
+OTHERS = ("size", "batch", "devices", "speed", "step", "low", "high", "case", "rank", "ids", "speeds")
 SEARCHED_OF_A_LABEL = 24
-SOURCES = {
+WIDE = "its interval is wider than ±1%, or it has too few samples for one"
+OWNERS = {
     "local": "whoever made this page",
     "community": "a contributor who gave no name",
     "imported": "an imported file",
 }
 
 
-def _short(value: float | None) -> float | None:
-    return value and float(f"{value:.6g}")
-
-
 def _flags(row: Row) -> list[str]:
-    may_be = is_host_bound(row) and "host_bound" not in row["flags"] and row["mode"] != "loader"
-    return [*row["flags"], *(["maybe_host_bound"] if may_be else [])]
+    """With the warnings that the terminal works out by itself."""
+    more = {
+        "maybe_host_bound": is_host_bound(row) and "host_bound" not in row["flags"] and row["mode"] != "loader",
+        "wide": row["method"] == OWN_METHOD and advice.wide_interval(row),
+    }
+    return [*row["flags"], *filter(more.get, more)]
+
+
+def _caveat(row: Row) -> str:
+    source = sources.SOURCES.get(row["method"].removesuffix(", pooled"))
+    return source.caveat if source else ""
 
 
 def _result(rows: Sequence[Row]) -> dict[str, Any]:
@@ -40,7 +54,10 @@ def _result(rows: Sequence[Row]) -> dict[str, Any]:
     return {
         "model": labels.model(row),
         "device": row["device"],
+        "card": cards.name_in(row),
         "mode": row["mode"],
+        "caveat": _caveat(row),
+        "speeds": [short(member["throughput"] or member["score"], 4) for member in rows] if len(rows) > 1 else None,
         "recipe": labels.recipe(row),
         "size": row["input_size"],
         "batch": row["batch_size"],
@@ -59,16 +76,16 @@ def _ranked(member: Pool, case: int, rank: int) -> dict[str, Any]:
     speeds = zip(
         ("speed", "step", "low", "high"), (member.throughput, member.middle("step_time_s"), *member.spread), strict=True
     )
-    return _result(member.rows) | {name: _short(value) for name, value in speeds} | {"case": case, "rank": rank}
+    return _result(member.rows) | {name: short(value) for name, value in speeds} | {"case": case, "rank": rank}
 
 
 def _same_batch(key: Key) -> Key:
     return key.case()._replace(batch_size=key.batch_size)
 
 
-def _interest(case: list[Pool]) -> tuple[int, str, int]:
+def _interest(case: list[Pool]) -> tuple[bool, int, str, int]:
     cards_at_work = {member.key.device for member in case if not is_host_bound(member.row)}
-    return -len(cards_at_work), case[0].row["model"], case[0].key.batch_size or 0
+    return case[0].key.mode != "train", -len(cards_at_work), case[0].row["model"], case[0].key.batch_size or 0
 
 
 def _results(rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
@@ -81,12 +98,12 @@ def _results(rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
     scores = by_case(evidence.pools(row for row in rows if why_unranked(row) == RATIO_ONLY))
     for index, members in enumerate(scores, len(cases)):
         for figure in sorted(members, key=lambda figure: -figure.throughput):
-            speeds = dict.fromkeys(("speed", "low", "high"), _short(figure.throughput))
+            speeds = dict.fromkeys(("speed", "low", "high"), short(figure.throughput))
             yield _result(figure.rows) | speeds | {"case": index, "unranked": RATIO_ONLY}
     done = {row["id"] for members in scores for figure in members for row in figure.rows}
     for row in rows:
         if row["id"] not in done and (reason := why_unranked(row)):
-            speeds = {"speed": _short(row["throughput"] or row["score"]), "step": _short(row["step_time_s"])}
+            speeds = {"speed": short(row["throughput"] or row["score"]), "step": short(row["step_time_s"])}
             yield _result([row]) | speeds | {"unranked": reason}
 
 
@@ -99,57 +116,59 @@ def _speed(row: Row) -> str:
     return f"{units.speed(row)} ({f'95%: {low} to {high}' if row['ci_low_s'] else 'its source gives no interval'})"
 
 
-def _run(row: Row) -> dict[str, Any]:
+def _link(row: Row) -> str | None:
+    """A contributed run's file is in the repository that publishes the page, which GitHub's workflows name."""
+    if row["source"] == "published" and (source := sources.SOURCES.get(row["method"])) and source.repository:
+        return f"https://github.com/{source.repository}"
+    if row["source"] == "community" and (repository := os.environ.get("GITHUB_REPOSITORY")):
+        return f"{os.environ.get('GITHUB_SERVER_URL', 'https://github.com')}/{repository}/blob/HEAD/{_file(row)}"
+    return None
+
+
+def _file(row: Row) -> str | None:
+    name = runfile.file_name(Run(id=row["id"], model=row["model"], device=row["device"]))
+    return f"results/community/{name}" if row["source"] == "community" else None
+
+
+def _run(row: Row, again: commands.Again) -> dict[str, Any]:
     return {
         "speed": _speed(row),
         "flags": _flags(row),
-        "who": row["credit"] or SOURCES.get(row["source"], row["source"]),
+        "who": row["credit"] or OWNERS.get(row["source"], row["source"]),
+        "link": _link(row),
+        "file": _file(row),
         "method": labels.describe(row, ["software", "method"]),
         "memory": row["peak_memory_bytes"] and units.memory(row["peak_memory_bytes"]),
-        "command": commands.command_of(row),
+        "command": again.command,
+        "commandNote": again.note,
         "columns": {name: value for name in COLUMNS if (value := row[name]) not in (None, [])},
     }
 
 
-def _sheet(device: str) -> list[tuple[str, str]]:
-    if not (card := cards.of(device)):
-        return []
-    lines = {
-        "Family": f"{card.maker} {card.family}".replace("Apple Apple", "Apple"),
-        "Memory": card.name == card.driver_name and card.memory_bytes and f"{card.memory_bytes / 2**30:g} GB",
-        "Bandwidth": f"{card.bandwidth_gb_s:,g} GB/s",
-        "Dense TFLOP/s": ", ".join(f"{unit} {rate:,g}" for unit, rate in card.tflops.items()),
-        "Power": card.watts and f"{card.watts:g} W",
-        "Sources": card.sources.replace(" ", ", "),
-    }
-    return [(name, str(text)) for name, text in lines.items() if text]
-
-
-def _place(place: ranking.Place) -> dict[str, Any]:
-    methods = ", ".join(f"{count} by {labels.method({'method': name})}" for name, count in place.methods.items())
-    if place.inference_cases:
-        methods += f"; {place.inference_cases} of them inference"
-    return place.row() | {"split": ranking_text.split(place), "methods": methods}
+def _runs(rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
+    """Runs of one case, on whatever card, share their command."""
+    known: dict[object, commands.Again] = {}
+    settings = itemgetter(*(name for name in (*KEY_COLUMNS, "lr", "backend") if name != "device"))
+    for row in rows:
+        if (key := settings(row)) not in known:
+            known[key] = commands.again(row)
+        yield _run(row, known[key])
 
 
 def of(rows: Sequence[Row]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """What the page needs at once, and the runs in the order that its results list their ids."""
-    results, ranked = list(_results([units.in_tokens(row) for row in rows])), ranking.rank(rows)
+    results = list(_results([units.in_tokens(row) for row in rows]))
     texts: dict[str | None, int] = {}
     packed = [
         [*(texts.setdefault(result.get(name), len(texts)) for name in TEXTS), *map(result.get, OTHERS)]
         for result in results
     ]
-    devices, by_id = sorted({row["device"] for row in rows}), {row["id"]: row for row in rows}
     data = {
         "fields": {"texts": TEXTS, "others": OTHERS},
         "texts": list(texts),
         "results": packed,
-        "baseline": ranked.baseline,
-        "places": list(map(_place, ranked.places)),
-        "bases": ranking.BASES,
-        "cards": {name: {"short": labels.device({"device": name}), "sheet": _sheet(name)} for name in devices},
-        "meanings": {name: flag.meaning for name, flag in FLAGS.items()},
+        "meanings": {name: flag.meaning for name, flag in FLAGS.items()} | {"wide": WIDE},
         "credits": sorted({row["credit"] for row in rows if row["credit"] and row["source"] == "published"}),
     }
-    return data, [_run(by_id[run_id]) for result in results for run_id in result["ids"].split()]
+    by_id = {row["id"]: row for row in rows}
+    return data, list(_runs(by_id[run_id] for result in results for run_id in result["ids"].split()))

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from trainspeed import stats, units
 from trainspeed.compare import flags
-from trainspeed.record import Run
+from trainspeed.record import Row, Run
 
 THOP_TOLERANCE = 0.05
 
 
-def _wide_interval(run: Run) -> str | None:
-    assert run.step_time_s
-    margin = stats.Estimate(run.step_time_s, run.ci_low_s, run.ci_high_s).margin
-    if run.ci_low_s is None:
+def wide_interval(row: Row) -> str | None:
+    if not row["step_time_s"]:
+        return None
+    margin = stats.Estimate(row["step_time_s"], row["ci_low_s"], row["ci_high_s"]).margin
+    if row["ci_low_s"] is None:
         return "one sample has no interval. Raise --steps."
-    if run.stop_reason == "max_time" and margin > 0.01:
+    if row["stop_reason"] == "max_time" and margin > 0.01:
         return f"sampling reached --max-time at ±{margin:.1%}, short of ±1%. Raise it, or stop other programs."
     return None
 
@@ -22,7 +23,7 @@ def _wide_interval(run: Run) -> str | None:
 def warnings(run: Run) -> list[tuple[str, str]]:
     """Pairs of a short name and advice, for a run that was just measured."""
     found = [(name, flag.advice(run)) for name, flag in flags.among(run.flags).items() if flag.advice]
-    if run.step_time_s and (wide := _wide_interval(run)):
+    if wide := wide_interval(run.row()):
         found.append(("wide", wide))
     return found
 

@@ -2,56 +2,63 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from trainspeed import units
-from trainspeed.compare.ranking import BASES, Place, Ranking
+from trainspeed.compare.ranking import BASES, Place
+from trainspeed.compare.works import WORKS
 from trainspeed.report import labels
 
 METHOD = "The 95% interval is for the average case; one model can differ by far more."
 
 
-def split(place: Place) -> str:
-    """Where one index would mislead."""
-    words = [f"{place.only} only"] if place.only else []
-    if place.is_split and place.half and place.full:
-        words.append(f"16-bit {units.number(place.half.value)}, stock {units.number(place.full.value)}")
-    if place.is_mostly_inference:
-        words.append("mostly inference")
-    return ", ".join(words)
+class Shown(NamedTuple):
+    """A ranking against one baseline."""
+
+    work: str
+    baseline: str
+    places: list[Place]
+    left_out: list[str]
+
+
+def short(name: str) -> str:
+    return labels.device({"device": name})
+
+
+def index(place: Place) -> str:
+    return f"~{units.rough(place.index.value)}" if place.basis == "estimated" else units.number(place.index.value)
+
+
+def basis(place: Place) -> str:
+    return f"{place.basis}; sources disagree" if place.disagreements else place.basis
 
 
 def _cells(place: Place) -> list[str]:
-    index = place.index
-    span = (
-        f"{units.number(index.low)} to {units.number(index.high)}"
-        if index.low and index.high and index.low < index.high
-        else ""
-    )
-    is_apart = place.is_split or not (place.half and place.full)
-    kinds = [units.number(kind.value) if kind and is_apart else "" for kind in (place.half, place.full)]
-    return [labels.device(place.row()), units.number(index.value), span, *kinds, str(place.cases), place.basis]
+    _, low, high = place.index
+    span = f"{units.number(low)} to {units.number(high)}" if low and high and low < high else ""
+    return [short(place.device), index(place), span, str(place.cases), basis(place)]
 
 
-def table(ranking: Ranking) -> tuple[list[str], list[list[str]], range]:
-    return ["Card", "Index", "95%", "16-bit", "Stock", "Cases", "Basis"], list(map(_cells, ranking.places)), range(1, 6)
+def table(shown: Shown) -> tuple[list[str], list[list[str]], range]:
+    return ["Card", "Index", "95%", "Cases", "Basis"], list(map(_cells, shown.places)), range(1, 4)
 
 
-def notes(ranking: Ranking) -> list[str]:
-    bases = "; ".join(f"{name}: {BASES[name]}" for name in BASES if any(p.basis == name for p in ranking.places))
+def notes(shown: Shown) -> list[str]:
+    others = " or ".join(name for name in WORKS if name != shown.work)
+    bases = "; ".join(f"{name}: {BASES[name]}" for name in BASES if any(p.basis == name for p in shown.places))
     found = [
-        f"{labels.device({'device': ranking.baseline})} is 1; --baseline picks another card. {METHOD}",
+        f"Training speed on {WORKS[shown.work]}. --work {others} ranks by another kind.",
+        f"{short(shown.baseline)} is 1; --baseline picks another card. {METHOD}",
         f"{bases}.",
     ]
-    found.append(
-        "The index is the mean of 16-bit and stock. They are given where they disagree, or where one is missing."
-    )
-    unit = next(place for place in ranking.places if place.device == ranking.baseline)
-    if unit.only and any(place.only != unit.only for place in ranking.places):
-        found.append(
-            f"The baseline has {unit.only} cases only, so every card that has such cases is ranked by them alone."
-        )
-    if inferred := [labels.device(p.row()) for p in ranking.places if p.is_mostly_inference]:
-        found.append(f"Most of their cases are inference, not training: {', '.join(inferred)}.")
-    if ranking.unlinked:
-        names = ", ".join(labels.device({"device": name}) for name in ranking.unlinked)
-        found.append(f"Not ranked, with no device-bound case that is like a ranked card's: {names}.")
+    indexes = {place.device: place.index.value for place in shown.places}
+    for place in shown.places:
+        for other, ratio in place.disagreements.items():
+            if (fitted := indexes[place.device] / indexes[other]) >= 1:
+                found.append(
+                    f"Sources disagree: the {short(place.device)} is {units.ratio(ratio)} the {short(other)} in their "
+                    f"own like cases, and {units.ratio(fitted)} by all cards' cases."
+                )
+    if shown.left_out:
+        found.append(f"Not ranked by this kind of work: {', '.join(map(short, shown.left_out))}.")
     return found

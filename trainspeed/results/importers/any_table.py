@@ -12,8 +12,8 @@ from trainspeed.names import several_devices
 from trainspeed.record import Run
 from trainspeed.results.importers.grid import MODEL_HEADERS, Record, TableFormat, fold
 from trainspeed.spec.config import MODES
-from trainspeed.spec.precisions import BF16, FP16, FP32, PRECISIONS, STOCK
-from trainspeed.spec.registry import canonical_model
+from trainspeed.spec.precisions import BF16, FP16, FP32, PRECISIONS, STOCK, WEIGHT_DTYPES
+from trainspeed.spec.registry import SEQUENCE, canonical_model
 
 WANTED = "columns for the model, the batch size, and the throughput or the step time"
 OTHER_PRECISION_NAMES = {
@@ -31,15 +31,31 @@ def _spellings(*parts: str) -> list[str]:
 
 
 _SPEED = "throughput speed training_speed training_throughput"
-_SAMPLES = "samples images imgs img im examples sequences"
+_SAMPLES, _TOKENS = "samples images imgs img im examples sequences", "tokens token toks tok"
+_A_SECOND = ("- per", "s sec second")
+_TIMES = ("time_s", "time_ms", "time_us", "time")
+# A row's speed comes from the first of these that it has.
+_SPEEDS = ("throughput", "tokens_per_s", "tokens_per_s_each", "steps_per_s", *_TIMES)
+_BATCHES = ("batch_per_device", "batch_size", "global_batch")
 _TIME = ["- avg average mean median", "step_time time_per_step time_each_step iteration_time batch_time time"]
 _HEADERS = {
     "model": _spellings(" ".join(MODEL_HEADERS), "- name"),
     "device": _spellings("device gpu card graphics_card accelerator hardware", "- name model type"),
     "batch_size": _spellings("batch batch_size bs minibatch minibatch_size"),
     "batch_per_device": _spellings("batch batch_size bs", "per -", "gpu device")
-    + _spellings("per", "gpu device", "batch_size"),
-    "input_size": _spellings("input_size image_size img_size resolution seq_len sequence_length", "- px"),
+    + _spellings("per", "gpu device", "- train", "batch_size")
+    + _spellings("micro local", "batch batch_size bs")
+    + _spellings("mbs"),
+    "global_batch": _spellings("global total effective", "- train", "batch batch_size bs") + _spellings("gbs"),
+    "accumulation": _spellings("- gradient grad", "accumulation accum", "- steps") + _spellings("gas ga grad_acc"),
+    "input_size": _spellings("input_size image_size img_size resolution", "- px"),
+    "length": _spellings("- max", "seq sequence source context ctx cutoff", "len length", "- tokens")
+    + _spellings("seq max_length max_len block_size context tokens_per_sample"),
+    "lora": _spellings("lora_rank lora_r"),
+    "checkpointing": _spellings("gradient grad activation", "checkpointing checkpoint ckpt")
+    + _spellings("checkpointing"),
+    "weight_dtype": _spellings("weight_dtype weights_dtype"),
+    "optimizer": _spellings("optimizer optimiser optim"),
     "precision": _spellings("precision dtype data_type"),
     "amp": _spellings("amp mixed_precision autocast"),
     "epochs": _spellings("- num", "epochs steps iterations iters"),
@@ -48,8 +64,13 @@ _HEADERS = {
     "world_size": _spellings("- num number_of n", "gpus devices") + _spellings("gpu_count world_size"),
     "compile": _spellings("compile compiled torch_compile"),
     "channels_last": ["channelslast"],
-    "throughput": _spellings(f"- {_SPEED}", _SAMPLES, "- per", "s sec second") + _spellings(f"{_SPEED} ips fps"),
-    "time_s": _spellings(*_TIME, "s sec seconds") + _spellings("s sec seconds", "- per", "step iter iteration batch"),
+    "throughput": _spellings(f"- train {_SPEED}", _SAMPLES, *_A_SECOND) + _spellings(f"{_SPEED} ips fps"),
+    "tokens_per_s": _spellings(f"- train {_SPEED}", _TOKENS, *_A_SECOND) + _spellings("tps"),
+    "tokens_per_s_each": _spellings(f"- train {_SPEED}", _TOKENS, *_A_SECOND, "- per", "gpu device")
+    + _spellings(_TOKENS, "- per", "gpu device", *_A_SECOND),
+    "steps_per_s": _spellings("- train speed", "steps step it iter iters iterations", *_A_SECOND),
+    "time_s": _spellings(*_TIME, "s sec seconds")
+    + _spellings("s sec seconds", "- per", "step it iter iteration batch"),
     "time_ms": _spellings("step_ms")
     + _spellings(*_TIME, "ms")
     + _spellings("ms", "- per", "step iter iteration batch"),
@@ -77,16 +98,54 @@ def from_throughput(run: Run, throughput: float) -> Run:
     return replace(timed, throughput=throughput)
 
 
-def _step_time(record: Record) -> float:
+def _step_time(record: Record, column: str) -> float:
     if "epochs" in record.cells:
         raise record.error("beside a number of epochs or steps, the time may be a total; drop that column if it is not")
-    column = next(name for name in ("time_s", "time_ms", "time_us", "time") if name in record.cells)
     unit = column.partition("_")[2]
     if written := re.fullmatch(r"(.*\d)\s*(m?s)", record.text(column) or ""):
         record.cells[column], unit = written[1], written[2]
     if not unit:
         raise record.error("the step time has no unit; write s or ms in the header or after each figure")
     return record.positive(column) / {"s": 1, "ms": 1e3, "us": 1e6}[unit]
+
+
+def _optional(record: Record, column: str) -> int | None:
+    if thousands := re.fullmatch(r"(\d{1,4}) ?[kK]", record.text(column) or ""):
+        return 1024 * int(thousands[1])
+    return record.count(column) if record.text(column) not in (None, "0") else None
+
+
+def _batch(record: Record, world_size: int) -> tuple[int, int]:
+    """One device's batch, and how many of those make an update."""
+    each = next((record.count(name) for name in _BATCHES[:2] if name in record.cells), None)
+    accumulation, total = _optional(record, "accumulation"), _optional(record, "global_batch")
+    if each is None:
+        each = max(1, record.count("global_batch") // world_size // (accumulation or 1))
+    accumulation = accumulation or max(1, (total or 0) // each // world_size)
+    if total and total != each * accumulation * world_size:
+        raise record.error(f"the global batch {total} is not {each} x {accumulation} batches x {world_size} devices")
+    return each, accumulation
+
+
+def _weight_dtype(record: Record) -> str | None:
+    if (text := record.text("weight_dtype")) and precision_name(text) not in WEIGHT_DTYPES:
+        raise record.error(f"the weights' type must be one of {', '.join(WEIGHT_DTYPES)}, not {text[:40]!r}")
+    return precision_name(text) if text else None
+
+
+def _with_speed(run: Run, record: Record) -> Run:
+    """A step is an update, with all its accumulated batches, as in transformers' Trainer."""
+    present = [name for name in _SPEEDS if name in record.cells]
+    column = next(filter(record.text, present), present[0])
+    if column in _TIMES:
+        return summary.with_rates(replace(run, step_time_s=_step_time(record, column)))
+    speed = record.positive(column)
+    if column.startswith("tokens"):
+        if not (length := run.input_size):
+            raise record.error("tokens/s needs the length of a sequence; add a column `Sequence length`")
+        run = replace(run, unit=SEQUENCE, tokens_per_sample=length)
+        speed *= (run.world_size if column == "tokens_per_s_each" else 1) / length
+    return from_throughput(run, speed * run.samples_per_step if column == "steps_per_s" else speed)
 
 
 def _row(record: Record) -> Iterator[Run]:
@@ -101,36 +160,35 @@ def _row(record: Record) -> Iterator[Run]:
         world_size, device = several
     elif device and re.fullmatch(r"\d{1,3}", device):
         raise record.error(f"the device {device!r} looks like a number of GPUs; call that column `GPUs`")
-    is_per_device = "batch_per_device" in record.cells
+    is_certain = world_size == 1 or "batch_per_device" in record.cells or record.text("global_batch")
+    batch_size, accumulation = _batch(record, world_size)
     run = Run(
         model=canonical_model(record.name("model")),
         device=record.source.device(record.line, device),
         mode=mode,
         framework=framework_name(record.text("framework") or "torch"),
-        batch_size=record.count("batch_per_device" if is_per_device else "batch_size"),
-        input_size=record.count("input_size") if record.text("input_size") else None,
+        batch_size=batch_size,
+        accumulation=accumulation if accumulation > 1 else None,
+        input_size=record.count("input_size") if record.text("input_size") else _optional(record, "length"),
+        lora=_optional(record, "lora"),
+        checkpointing=record.truth("checkpointing"),
+        weight_dtype=_weight_dtype(record),
+        optimizer=fold(record.text("optimizer") or "")[:40] or None,
         precision=precision_of(record) or {True: FP16.name, False: FP32.name, None: None}[record.truth("amp")],
         compile=record.truth("compile"),
         channels_last=record.truth("channels_last"),
         world_size=world_size,
-        flags=("batch_uncertain",) if world_size > 1 and not is_per_device else (),
+        flags=() if is_certain else ("batch_uncertain",),
         method="other-table",
     )
-    if "throughput" in record.cells:
-        yield from_throughput(run, record.positive("throughput"))
-    else:
-        yield summary.with_rates(replace(run, step_time_s=_step_time(record)))
+    yield _with_speed(run, record)
 
 
 FORMAT = TableFormat(
     "a table of results",
     {spelling: column for column, spellings in _HEADERS.items() for spelling in spellings},
-    [
-        frozenset({"model", batch, speed})
-        for speed in ("throughput", "time_s", "time_ms", "time_us", "time")
-        for batch in ("batch_size", "batch_per_device")
-    ],
-    ["throughput", "time_s", "time_ms", "time_us", "time"],
+    [frozenset({"model", batch, speed}) for speed in _SPEEDS for batch in _BATCHES],
+    _SPEEDS,
     _row,
     has_common_words=True,
 )

@@ -7,7 +7,7 @@ import html
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from trainspeed.errors import InputError
@@ -51,6 +51,8 @@ class Record:
     cells: dict[str, str]
     # The file's decimal mark, once a number has shown it.
     mark: str | None = None
+    # The cells of the columns that we do not know, by their headers.
+    others: dict[str, str] = field(default_factory=dict)
 
     def error(self, cause: str) -> InputError:
         return self.source.error(self.line, cause)
@@ -160,7 +162,8 @@ def _may_be_header(line: str) -> bool:
 
 def _header(
     source: Source, index: int, table_formats: Sequence[TableFormat]
-) -> tuple[TableFormat, str, list[str | None]] | None:
+) -> tuple[TableFormat, str, list[str | None], list[str]] | None:
+    """The kind of table, its separator, its columns, and its headers as they are written."""
     if not _may_be_header(line := source.lines[index]):
         return None
     nearest: tuple[int, str] | None = None
@@ -180,7 +183,7 @@ def _header(
             if not missing and not is_prose:
                 if twice := [column for column in known if known.count(column) > 1]:
                     raise source.error(index + 1, f"the column {twice[0]} appears twice")
-                return table_format, separator, columns
+                return table_format, separator, columns, cells
             if len(missing) == 1 and len(known) > max(5, nearest[0] if nearest else 0, 0.8 * len(cells)):
                 nearest = (len(known), f"this looks like {table_format.name}, but it has no column for {min(missing)}")
     if nearest:
@@ -229,7 +232,7 @@ def find_tables(source: Source, table_formats: Sequence[TableFormat]) -> Iterato
         index += 1
         if not found:
             continue
-        table_format, separator, columns = found
+        table_format, separator, columns, headers = found
         width = max(position for position, column in enumerate(columns) if column) + 1
         records: list[Record] = []
         for number, cells in _body(source, index, separator, columns):
@@ -245,7 +248,9 @@ def find_tables(source: Source, table_formats: Sequence[TableFormat]) -> Iterato
                 continue
             if len(cells) < width or any(cell.strip() for cell in cells[len(columns) :]):
                 raise source.error(number, f"the row has {len(cells)} cells, but the header has {len(columns)}")
-            records.append(Record(source, number, {c: cell for c, cell in zip(columns, cells, strict=False) if c}))
+            records.append(record := Record(source, number, {}))
+            for column, header, cell in zip(columns, headers, cells, strict=False):
+                (record.cells if column else record.others)[column or header.strip()] = cell
             if total + len(records) > MAX_ROWS:
                 raise source.error(number, f"the file is over the limit of {MAX_ROWS:,} rows; split it")
         total += len(records)

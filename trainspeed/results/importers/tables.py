@@ -9,7 +9,7 @@ from typing import Any
 from trainspeed import summary
 from trainspeed.compare import cards
 from trainspeed.record import Run
-from trainspeed.results.importers import exports, older_script
+from trainspeed.results.importers import exports, older_script, unknown_columns
 from trainspeed.results.importers.any_table import framework_name, from_throughput, precision_name, precision_of
 from trainspeed.results.importers.grid import Record, TableFormat, find_tables, fold
 from trainspeed.results.importers.source import NotResults, Source
@@ -159,4 +159,10 @@ def read(source: Source, table_formats: Sequence[TableFormat] = FORMATS) -> list
     tables = list(find_tables(source, table_formats))
     if tables and not any(records for _, records in tables):
         raise NotResults(f"{source.path} has the header of {tables[0][0].name}, but no rows")
-    return [run for table_format, records in tables for record in records for run in table_format.convert(record)]
+    runs = []
+    for table_format, records in tables:
+        converted = [(record, run) for record in records for run in table_format.convert(record)]
+        runs += (
+            [run for _, run in converted] if table_format is exports.FORMAT else unknown_columns.kept_apart(converted)
+        )
+    return runs

@@ -95,6 +95,7 @@ def _describe_cuda(device: torch.device) -> Device:
     if name.endswith("Graphics"):  # Many different AMD cards report this one name.
         name = f"{name} ({arch}, {processors} CUs)"
     half = BF16 if arch.startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")) else FP16
+    rocm = [int(part) for part in torch.version.hip.split(".")[:2]]
     has_tf32 = arch.startswith(("gfx94", "gfx95"))
     return Device(
         name,
@@ -105,7 +106,7 @@ def _describe_cuda(device: torch.device) -> Device:
         half=half.name,
         has_tf32=has_tf32,
         uuid=uuid,
-        has_fp8=has_tf32,
+        has_fp8=has_tf32 or (arch.startswith("gfx120") and rocm >= [6, 3]),
     )
 
 

@@ -26,13 +26,28 @@ function number(value) {
   return value.toLocaleString("en", digits);
 }
 
+const rough = (value) => number(Number(value.toPrecision(3)));
 const ratio = (value) => (value >= 0.1 ? `${value.toFixed(2)} x` : `1/${number(1 / value)}`);
 const distinct = (values) => [...new Set(values)].sort(collator.compare);
 const small = (text, className = "") => (text ? element("small", { className }, text) : null);
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const link = (pairs, ...children) => element("a", { href: `#${new URLSearchParams(pairs)}` }, ...children);
-const shortName = (device) => (Object.hasOwn(data.cards, device) ? data.cards[device].short : device);
-const warnings = (flags) => flags.map((flag) => flag.replace("maybe_", "perhaps ").replaceAll("_", "-")).join(", ");
+const cardName = (name) => (Object.hasOwn(data.otherNames, name) ? data.otherNames[name] : name);
+const isCard = (name) => Object.hasOwn(data.cards, name);
+const shortName = (name) => (isCard(name) ? data.cards[name].short : name);
+const cardOptions = (names) => names.map((name) => [name, shortName(name)]).sort((a, b) => collator.compare(a[1], b[1]));
+const warnings = (flags) => flags.map((flag) => flag.replace("maybe_", "perhaps ").replace(/^wide$/, "wide interval").replaceAll("_", "-")).join(", ");
+
+function fillSelect(select, options, chosen) {
+  select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
+  select.value = chosen;
+}
+
+// A line may break before an option, and never inside it or before its value.
+function commandBox(command) {
+  const parts = command.split(/ (?=--?[a-z])/).map((part) => element("span", {}, part));
+  return element("pre", {}, ...parts.flatMap((part, index) => (index ? [" ", part] : [part])));
+}
 
 function facts(pairs) {
   const given = pairs.filter(([, value]) => value);

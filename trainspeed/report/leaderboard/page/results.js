@@ -1,9 +1,11 @@
-// Searching, filtering and sorting the table of results.
+// Filtering and sorting the table of results.
 const PAGE_ROWS = 100;
 const FILTERS = ["model", "device", "size", "batch", "mode", "recipe", "source"];
-let shownRows = PAGE_ROWS;
+const MODE_NAMES = { infer: "inference", forward: "forward pass only", loader: "data loader" };
 
 const valuesOf = (result, name) => (name === "source" ? result.sources : result[name] === null ? [] : [String(result[name])]);
+const shownRows = () => Math.max(PAGE_ROWS, Number(state.get("rows")) || 0);
+const isTraining = (result) => result.mode === "train";
 const perDevice = (result) => result.speed && result.speed / result.devices;
 
 const COLUMNS = [
@@ -11,14 +13,15 @@ const COLUMNS = [
   { key: "model", title: "Model", cell: (r) => [element("b", {}, r.model), small(r.settings)] },
   {
     key: "device", title: "Device",
-    cell: (r) => [link({ page: r.device }, r.device), small(r.how), small(r.unranked ? `unranked: ${r.unranked}` : warnings(r.flags), "flag")],
+    cell: (r) => [link({ page: r.card }, r.card), small(r.how), small(r.unranked ? `unranked: ${r.unranked}` : warnings(r.flags), "flag"), small(r.caveat, "flag")],
   },
   { key: "batch", title: "Batch", numeric: true, cell: (r) => [String(r.batch ?? "")] },
   {
     key: "speed", title: "Speed", numeric: true, descending: true, value: perDevice,
     cell: (r) => [
-      element("b", {}, number(r.speed)),
+      element(isTraining(r) ? "b" : "span", { className: "speed" }, number(r.speed)),
       small(r.speed && r.unit),
+      isTraining(r) ? null : element("strong", { className: "flag" }, MODE_NAMES[r.mode] ?? r.mode),
       small(r.speed && r.devices > 1 && `${number(perDevice(r))} on each of ${r.devices}`),
       small(r.low < r.high && r.ids.length > 1 && `${number(r.low)} to ${number(r.high)}`),
     ],
@@ -26,40 +29,28 @@ const COLUMNS = [
   { key: "step", title: "Step ms", numeric: true, cell: (r) => [number(r.step && r.step * 1000)] },
 ];
 
-// Without case, spaces and punctuation, so that "1080ti" finds "GTX 1080 Ti", and "resnet-50" finds "ResNet50".
-const squashed = (text) => text.toLowerCase().replace(/[^\p{L}\p{N}]/gu, "");
-const squashedTexts = new Map();
-
-function searchable(text) {
-  if (!squashedTexts.has(text)) squashedTexts.set(text, squashed(text.replace(/^(Tesla|Quadro) /, "NVIDIA $& NVIDIA ")));
-  return squashedTexts.get(text);
-}
-
-function hasTerm(result, term) {
-  if (/^r[0-9a-f]{4,}$/.test(term) && result.ids.some((id) => id.startsWith(term))) return true;
-  return [result.model, result.device, result.settings, result.how, result.labels, ...result.flags].some((text) => searchable(text).includes(term));
-}
-
 function matchingResults() {
-  const terms = (state.get("q") ?? "").split(/\s+/).map(squashed).filter(Boolean);
-  const cards = state.has("page") ? [state.get("page")] : state.getAll("card");
+  const terms = termsOf(state.get("q") ?? "");
+  const cards = state.has("page") ? [cardName(state.get("page"))] : pickedCards();
   return results.filter(
     (result) =>
       (result.case !== null || state.has("unranked") || state.has("page")) &&
-      (!cards.length || cards.includes(result.device)) &&
+      (!cards.length || cards.includes(result.card)) &&
       FILTERS.every((name) => !state.get(name) || valuesOf(result, name).includes(state.get(name))) &&
       terms.every((term) => hasTerm(result, term)),
   );
 }
 
-// Unranked runs come last in any order. Speeds go by one device's share, and tokens are not set against images.
+// In any order, training comes first and unranked runs last. Speeds go by one device's share, and tokens are not set against images.
 function sorted(matching) {
   const column = COLUMNS.find(({ key }) => key === state.get("sort"));
-  if (!column) return matching;
+  const apart = (a, b) => isTraining(b) - isTraining(a);
+  if (!column) return [...matching].sort(apart);
   const sign = state.has("descending") ? -1 : 1;
   const value = column.value ?? ((result) => result[column.key]);
   return [...matching].sort((a, b) => {
     const [x, y] = [value(a) ?? null, value(b) ?? null];
+    if (apart(a, b)) return apart(a, b);
     if (Boolean(a.unranked) !== Boolean(b.unranked)) return a.unranked ? 1 : -1;
     if (x === null || y === null) return (x === null) - (y === null);
     if (column.key === "speed" && a.unit !== b.unit) return collator.compare(a.unit, b.unit);
@@ -69,25 +60,35 @@ function sorted(matching) {
 
 function countText(shown, matching) {
   if (matching.length) return `Showing ${shown.toLocaleString("en")} of ${plural(matching.length, "result")}.`;
+  if (!state.has("q") && ["page", "card"].some((name) => state.has(name))) return "Nobody has sent a result yet.";
   return state.has("unranked") ? "No result matches. Reset the filters." : "No result matches. Reset the filters, or show unranked runs.";
 }
 
-function drawTable(matching) {
-  const rows = sorted(matching).slice(0, shownRows).map((result, index, all) => {
-    const cells = COLUMNS.map((column) => {
-      const cell = element("td", { className: column.numeric ? "number" : "" }, ...column.cell(result));
-      cell.dataset.title = column.title;
-      return cell;
-    });
-    const runs = plural(result.ids.length, "run");
-    const open = element("button", { type: "button", onclick: () => change({ run: result.ids.at(-1) }) }, runs);
-    open.setAttribute("aria-label", `Open ${runs} of ${result.model} on ${result.device}`);
-    const startsCase = !state.has("sort") && index > 0 && all[index - 1].case !== result.case;
-    return element("tr", { className: startsCase ? "first" : "" }, ...cells, element("td", {}, open));
+function drawRow(result, above) {
+  const cells = COLUMNS.map((column) => {
+    const cell = element("td", { className: column.numeric ? "number" : "" }, ...column.cell(result));
+    cell.dataset.title = column.title;
+    return cell;
   });
-  byId("results").tBodies[0].replaceChildren(...rows);
-  byId("more").hidden = matching.length <= shownRows;
-  byId("count").textContent = countText(rows.length, matching);
+  const runs = plural(result.ids.length, "run");
+  const open = element("button", { type: "button", onclick: () => change({ [result.ids.length > 1 ? "result" : "run"]: result.ids[0] }) }, runs);
+  open.setAttribute("aria-label", `Open ${runs} of ${result.model} on ${result.device}`);
+  const startsCase = !state.has("sort") && above && above.case !== result.case;
+  const row = element("tr", { className: startsCase ? "first" : "" }, ...cells, element("td", {}, open));
+  if (isTraining(result) || (above && !isTraining(above))) return [row];
+  const heading = element("th", { colSpan: COLUMNS.length + 1, scope: "rowgroup" }, "Not training: inference and data loading, whose speeds say little of it");
+  return [element("tr", { className: "apart" }, heading), row];
+}
+
+function drawTable(matching) {
+  const shown = sorted(matching).slice(0, shownRows());
+  byId("results").tBodies[0].replaceChildren(...shown.flatMap((result, index) => drawRow(result, shown[index - 1])));
+  byId("results").hidden = !shown.length;
+  byId("more").hidden = matching.length <= shownRows();
+  byId("count").textContent = countText(shown.length, matching);
+  const cards = view() === "results" ? matchingCards(state.get("q") ?? "") : [];
+  const links = cards.flatMap((name, index) => [index ? " · " : "What to expect of the ", link({ page: name }, shortName(name))]);
+  byId("found-cards").replaceChildren(...links);
   COLUMNS.forEach((column, index) => {
     const order = state.has("descending") ? "descending" : "ascending";
     byId("results").tHead.rows[0].cells[index].setAttribute("aria-sort", column.key === state.get("sort") ? order : "none");

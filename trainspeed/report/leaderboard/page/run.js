@@ -1,5 +1,5 @@
-// One run, in a dialog. On a large leaderboard its details come from a file beside the page.
-const MOST_OTHER_RUNS = 20;
+// One run, or a pool of them, in a dialog. On a large leaderboard a run's details come from a file beside the page.
+const MOST_LISTED_RUNS = 200;
 const loadedRuns = new Map();
 
 function addRuns(runs) {
@@ -22,47 +22,78 @@ function loadRuns(place) {
   return new Promise((resolve) => document.head.append(element("script", { src, onload: resolve, onerror: resolve })));
 }
 
-function runFacts(run, result) {
-  const { columns } = run;
-  const meanings = run.flags.map((flag) => element("div", { className: "flag" }, `${warnings([flag])}: ${data.meanings[flag] ?? "see the manual"}.`));
-  return facts([
-    ["Status", columns.status !== "ok" && element("b", { className: "flag" }, `${columns.status}: ${columns.error ?? "no cause was recorded"}`)],
-    ["Speed", run.speed && element("b", {}, run.speed)],
-    ["Case", `batch ${result.batch ?? "unknown"}, ${result.settings}`],
-    ["Peak memory", run.memory],
-    ["Warnings", meanings.length ? element("div", {}, ...meanings) : columns.status === "ok" && "none"],
-    ["Measured by", [run.who, columns.created_at?.slice(0, 10)].filter(Boolean).join(", ")],
-    ["Method", run.method],
-    ["Label", columns.label],
-  ]);
+function warningList(flags, result) {
+  const lines = flags.map((flag) => `${warnings([flag])}: ${data.meanings[flag] ?? "see the manual"}.`);
+  if (result.caveat) lines.push(`Its source: ${result.caveat}.`);
+  return lines.length ? element("div", {}, ...lines.map((line) => element("div", { className: "flag" }, line))) : "none";
+}
+
+function sourceOf(run) {
+  const name = run.file ?? run.link;
+  if (run.link) return element("a", { href: run.link, rel: "noreferrer" }, name);
+  return name ? `${name}, in trainspeed's repository` : "it has no public source";
+}
+
+const caseFacts = (result) => [
+  ["Case", `batch ${result.batch ?? "unknown"}, ${result.settings}`],
+  ["Mind", !isTraining(result) && element("b", { className: "flag" }, `This is not training: ${MODE_NAMES[result.mode] ?? result.mode}.`)],
+];
+
+function commandParts(run) {
+  if (!run.command) return [element("p", { id: "no-command" }, `There is no command for this result: ${run.commandNote}.`)];
+  const copy = element("button", { type: "button", ...copyButton("Copy the command", () => run.command) });
+  const title = element("h3", {}, run.commandNote ? "The nearest command" : "To measure the same case");
+  return [title, ...(run.commandNote ? [element("p", {}, `It differs: ${run.commandNote}.`)] : []), commandBox(run.command), copy];
 }
 
 function runBody(run, result) {
-  const parts = [runFacts(run, result)];
-  if (run.command) {
-    const copy = element("button", { type: "button", ...copyButton("Copy the command", () => run.command) });
-    parts.push(element("h3", {}, "To measure the same case"), element("pre", {}, run.command), copy);
-  }
-  const others = result.ids.filter((id) => id !== run.columns.id);
-  if (others.length) {
-    const open = (id) => element("button", { type: "button", onclick: () => change({ run: id }) }, id.slice(0, 8));
-    const title = others.length > MOST_OTHER_RUNS ? `The latest of ${others.length} other runs` : "Other runs of this result";
-    parts.push(element("h3", {}, title), element("div", { className: "actions" }, ...others.slice(-MOST_OTHER_RUNS).reverse().map(open)));
-  }
+  const { columns } = run;
+  const pool = element("button", { type: "button", onclick: () => change({ run: null, result: result.ids[0] }) }, `See all ${result.ids.length}`);
+  const summary = facts([
+    ["Status", columns.status !== "ok" && element("b", { className: "flag" }, `${columns.status}: ${columns.error ?? "no cause was recorded"}`)],
+    ["Speed", run.speed && element("b", {}, run.speed)],
+    ["One of", result.ids.length > 1 && element("span", {}, `${plural(result.ids.length, "run")}, whose median is ${number(result.speed)} ${result.unit} `, pool)],
+    ...caseFacts(result),
+    ["Peak memory", run.memory],
+    ["Warnings", columns.status === "ok" && warningList(run.flags, result)],
+    ["Measured by", [run.who, columns.created_at?.slice(0, 10)].filter(Boolean).join(", ")],
+    ["Source", sourceOf(run)],
+    ["Method", run.method],
+    ["Label", columns.label],
+  ]);
   const show = (value) => (typeof value === "number" && !Number.isInteger(value) ? String(Number(value.toPrecision(6))) : [value].flat().join(", "));
-  const columns = facts(Object.entries(run.columns).map(([name, value]) => [name, show(value)]));
-  return [...parts, element("details", {}, element("summary", {}, "Every recorded column"), columns)];
+  const every = facts(Object.entries(columns).map(([name, value]) => [name, show(value)]));
+  return [summary, ...commandParts(run), element("details", {}, element("summary", {}, "Every recorded column"), every)];
 }
 
+// `run` is one of its runs, for what they all share.
+function poolBody(run, result) {
+  const summary = facts([
+    ["Speed", element("b", {}, `${number(result.speed)} ${result.unit}, the median of ${plural(result.ids.length, "run")}`)],
+    ...caseFacts(result),
+    ["Warnings", warningList(result.flags, result)],
+    ["Source", run.file || !run.link ? "each run names its own" : sourceOf(run)],
+    ["Method", result.how],
+  ]);
+  const open = (id, index) => element("button", { type: "button", title: id, onclick: () => change({ result: null, run: id }) }, `${number(result.speeds[index])} ${result.unit}`);
+  const title = result.ids.length > MOST_LISTED_RUNS ? `The latest ${MOST_LISTED_RUNS} runs` : "Each run";
+  const buttons = element("div", { className: "actions", id: "pooled" }, ...result.ids.map(open).slice(-MOST_LISTED_RUNS));
+  return [summary, element("h3", {}, title), buttons, ...commandParts(run)];
+}
+
+const openId = () => state.get("run") ?? state.get("result");
+
 async function drawRun() {
-  const [dialog, id] = [byId("run"), state.get("run")];
+  const [dialog, id] = [byId("run"), openId()];
   if (!id) return dialog.close();
   const { result, place } = locate(id);
   if (result && !loadedRuns.has(id)) await loadRuns(place);
-  if (id !== state.get("run")) return;
+  if (id !== openId()) return;
   const lack = result ? `Its details are in the folder ${data.runsFolder}, which must lie beside this page.` : "This leaderboard has no run with that id.";
+  const body = !state.has("run") && result?.speeds ? poolBody : runBody;
   byId("run-title").textContent = result ? `${result.model} on ${result.device}` : id;
-  byId("run-body").replaceChildren(...(loadedRuns.has(id) ? runBody(loadedRuns.get(id), result) : [element("p", {}, lack)]));
-  if (!dialog.open) dialog.showModal();
+  byId("run-body").replaceChildren(...(loadedRuns.has(id) ? body(loadedRuns.get(id), result) : [element("p", {}, lack)]));
+  if (dialog.open) byId("run-title").focus();
+  else dialog.showModal();
   dialog.scrollTop = 0;
 }

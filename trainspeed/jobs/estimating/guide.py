@@ -1,0 +1,114 @@
+"""What a buyer asks: the usual jobs on the usual cards, and the cards' rankings. All of it comes from the tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from trainspeed.compare import cards, works
+from trainspeed.compare.cards import Card
+from trainspeed.compare.estimates import CardEstimate, Estimator
+from trainspeed.compare.prediction import Question
+from trainspeed.compare.ranking import Ranking
+from trainspeed.errors import InputError
+from trainspeed.jobs.estimating.estimate import COMMON_CARDS
+from trainspeed.jobs.estimating.questions import Questions, machine_with
+from trainspeed.jobs.observer import SILENT
+from trainspeed.record import Row
+from trainspeed.spec import command
+from trainspeed.spec.config import Config
+from trainspeed.spec.precisions import BF16, FP16, NF4
+from trainspeed.stats import Estimate
+
+MORE_CARDS = (
+    *("H100 PCIe", "A100 PCIe 80", "6000 Ada", "A6000", "A40", "A10G", "MI300X", "7900 XTX"),
+    *("5070", "5060", "4070 Ti SUPER", "4070 SUPER", "4060 Ti 16", "4060 Ti 8", "4060"),
+    *("3090 Ti", "3080", "3070", "3060 Ti", "2080 Ti"),
+)
+
+
+class Task(NamedTuple):
+    group: str
+    title: str
+    # The batch is the largest that is tried.
+    settings: dict[str, Any]
+
+
+def _lora(model: str, weight_dtype: str) -> dict[str, Any]:
+    return {"model": model, "batch_size": 4, "lora": 16, "weight_dtype": weight_dtype}
+
+
+_IMAGES, _SCRATCH, _DIFFUSION = "An image model", "A language model from scratch", "A diffusion LoRA"
+_SIZES = {"3B": "Llama_3B", "8B": "Llama_8B", "14B": "Qwen3_14B", "32B": "Qwen3_32B", "70B": "Llama_70B"}
+# By the name in the page's links.
+TASKS = {
+    "resnet": Task(_IMAGES, "ResNet50, stock", {"model": "ResNet50", "batch_size": 64}),
+    "resnet-fast": Task(_IMAGES, "ResNet50, tuned", {"model": "ResNet50", "batch_size": 256, "fast": True}),
+    "vit-fast": Task(_IMAGES, "ViT-B/16, tuned", {"model": "VIT_b_16", "batch_size": 128, "fast": True}),
+    "gpt2": Task(_SCRATCH, "GPT-2 124M, tuned", {"model": "GPT2", "batch_size": 32, "fast": True}),
+    "llama-1b": Task(_SCRATCH, "Llama 1B, tuned", {"model": "Llama_1B", "batch_size": 8, "fast": True}),
+    **{f"lora-{size}": Task("A LoRA", f"LoRA of {size}", _lora(name, BF16.name)) for size, name in _SIZES.items()},
+    **{f"qlora-{size}": Task("A QLoRA", f"QLoRA of {size}", _lora(name, NF4)) for size, name in _SIZES.items()},
+    "sd15": Task(_DIFFUSION, "LoRA of SD 1.5", _lora("SD15", BF16.name) | {"batch_size": 16}),
+    "sdxl": Task(_DIFFUSION, "LoRA of SDXL", _lora("SDXL", BF16.name)),
+    "flux": Task(_DIFFUSION, "LoRA of Flux", _lora("Flux", BF16.name)),
+    "flux-nf4": Task(_DIFFUSION, "QLoRA of Flux", _lora("Flux", NF4)),
+}
+# The job whose estimate places a card in each ranking.
+YARDSTICKS = {
+    works.STOCK_IMAGES: Config("ResNet50", 64),
+    works.HALF_IMAGES: Config("ResNet50", 256, channels_last=True),
+    works.LANGUAGE: Config("Llama_1B", 4),
+}
+
+
+def _half(card: Card) -> str:
+    return machine_with(card).device.half or FP16.name
+
+
+class Guide:
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._rows, self._estimator = rows, Estimator(rows)
+        self._questions = Questions(Config(), None, SILENT)
+
+    @cached_property
+    def cards(self) -> list[Card]:
+        """Those that have results, and those that people consider."""
+        found = [*filter(None, map(cards.of_row, self._rows)), *map(cards.find, (*COMMON_CARDS, *MORE_CARDS))]
+        return list({card.name: card for card in found}.values())
+
+    def _yardstick(self, work: str) -> dict[str, Estimate]:
+        speeds, is_stock = {}, work == works.STOCK_IMAGES
+        for card in self.cards if is_stock else filter(works.has_16_bits, self.cards):
+            asked = self._questions.ask(replace(YARDSTICKS[work], precision=None if is_stock else _half(card)), card)
+            speeds[card.name] = self._estimator.speeds(asked).throughput(asked, card)
+        return speeds
+
+    def ranking(self, work: str, with_estimates: bool = True) -> Ranking:
+        return Ranking(work, self._estimator.figures, self._yardstick(work) if with_estimates else {})
+
+    def _at_largest_batch(self, config: Config, card: Card) -> tuple[Config, Question, bool]:
+        asked = self._questions.ask(config, card)
+        largest = self._estimator.largest_batch(asked, card)
+        if largest is not None and largest < config.batch_size:
+            config = replace(config, batch_size=max(1, 2 ** largest.bit_length() // 2))
+        return config, asked.at_batch(config.batch_size), largest != 0
+
+    def answer(self, task: Task, card: Card) -> CardEstimate | None:
+        """At the largest power of two that fits, and with checkpointing where that is faster or needed."""
+        config = Config(**task.settings)
+        if config.weight_dtype == BF16.name:
+            config = replace(config, weight_dtype=_half(card))
+        try:
+            choices = [self._at_largest_batch(config, card)]
+            if choices[0][0].batch_size < config.batch_size:
+                choices.append(self._at_largest_batch(replace(config, checkpointing=True), card))
+        except InputError:
+            return None
+        choices = [choice for choice in choices if choice[2]] or choices[-1:]
+        if len(choices) > 1:
+            choices.sort(key=lambda choice: -self._estimator.predicted(choice[1], card)[0].value)
+        config, asked, _ = choices[0]
+        return replace(self._estimator.estimate(asked, card), command=command.of_config(config))
