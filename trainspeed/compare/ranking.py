@@ -21,13 +21,13 @@ from trainspeed.names import UNKNOWN_DEVICE, device_key
 from trainspeed.record import OWN_METHOD, Row
 from trainspeed.stats import Estimate, t_critical
 
-ENOUGH_CASES = 4
+ENOUGH_CASES = 3
 # Sources disagree if two cards' own like cases are further than this from the ratio of their indexes.
 DISAGREEMENT = 1.1
 BASES = {
     "measured": "it has runs of our own",
     "outside": "all its figures come from other tools",
-    "estimated": f"it has under {ENOUGH_CASES} like cases, so `estimate` places it by its sheet and what runs there are",
+    "estimated": f"it has under {ENOUGH_CASES} like cases, so `estimate` places it",
     "thin": f"it has under {ENOUGH_CASES} like cases, and no estimate",
 }
 # From an estimate's range to a 95% interval.
@@ -53,10 +53,12 @@ class Place:
     methods: dict[str, int]
     # The cards against which its own like cases give another ratio than the indexes do, and that ratio.
     disagreements: dict[str, float]
+    # Its index rests on an estimate: of itself, of the baseline, or of the gap between two groups that share no case.
+    is_estimated: bool
 
     def row(self) -> dict[str, Any]:
         ends = {"index": self.index.value, "index_low": self.index.low, "index_high": self.index.high}
-        rest = {name: getattr(self, name) for name in ("cases", "basis", "methods", "disagreements")}
+        rest = {name: getattr(self, name) for name in ("cases", "basis", "methods", "disagreements", "is_estimated")}
         return {"device": self.device} | ends | rest
 
 
@@ -69,18 +71,17 @@ def _linked(cases: Cases, first: str) -> list[str]:
     return list(reached)
 
 
-def _best_linked(cases: Cases) -> str:
-    """In the largest group of linked cards, the one that shares a case with the most others."""
+def _groups(cases: Cases, first: str | None) -> list[list[str]]:
+    """Of linked cards, the largest or `first`'s first. Each starts with the card that shares cases with the most."""
     neighbours: dict[str, set[str]] = {}
     for case in cases:
         for figure in case:
             neighbours.setdefault(figure.key.device, set()).update(other.key.device for other in case)
-    sizes: dict[str, int] = {}
-    for card in neighbours:
-        if card not in sizes:
-            sizes |= dict.fromkeys(group := _linked(cases, card), len(group))
-    count = Counter(figure.key.device for case in cases for figure in case)
-    return max(sorted(neighbours), key=lambda card: (sizes[card], len(neighbours[card]), count[card]))
+    count, groups = Counter(figure.key.device for case in cases for figure in case), list[list[str]]()
+    for card in sorted(neighbours, key=lambda card: (-len(neighbours[card]), -count[card], card)):
+        if not any(card in group for group in groups):
+            groups.append(_linked(cases, card))
+    return sorted(groups, key=lambda group: (first not in group, -len(group)))
 
 
 def _counted_once(cases: Cases) -> Cases:
@@ -105,10 +106,11 @@ def _counted_once(cases: Cases) -> Cases:
 
 
 class _Fit:
-    """By least squares. The first card's term is 0."""
+    """Of one group of linked cards, by least squares. The first card's term is 0."""
 
     def __init__(self, cases: Cases, linked: Sequence[str]) -> None:
         self.position = {card: index for index, card in enumerate(linked)}
+        cases = [case for case in cases if case[0].key.device in self.position]
         has, logs = numpy.zeros((2, len(cases), len(linked)))
         for row, case in enumerate(cases):
             for figure in case:
@@ -141,61 +143,69 @@ class _Fit:
 class Ranking:
     """Of one kind of work. Cards go by the names in `cards`."""
 
-    def __init__(self, work: str, figures: Iterable[Pool], estimated: Mapping[str, Estimate]) -> None:
-        """`estimated` has one job's speed on each card that may be placed by it."""
-        self.work, self.baseline = work, ""
+    def __init__(
+        self, work: str, figures: Iterable[Pool], estimated: Mapping[str, Estimate], baseline: str | None = None
+    ) -> None:
+        """`estimated` has one job's speed on each card. Without it, only the baseline's group gets places."""
+        self.work = work
+        cases = _counted_once(evidence.shared(each for each in figures if works.of(each.row) == work))
         self._own: dict[str, list[Pool]] = {}
-        # The logarithm of each card's index, and for an estimated card how far its interval reaches.
-        self._terms, self._reaches = dict[str, float](), dict[str, float]()
-        if cases := _counted_once(evidence.shared(each for each in figures if works.of(each.row) == work)):
-            self._fit_cases(cases)
-            self._place_estimates(estimated)
-        self.cards = sorted(self._terms, key=lambda name: -self._terms[name])
-
-    def _fit_cases(self, cases: Cases) -> None:
-        linked = _linked(cases, _best_linked(cases))
-        cases = [case for case in cases if case[0].key.device in linked]
-        self._fit, names = _Fit(cases, linked), dict[str, str]()
+        names: dict[str, str] = {}
         for figure in (figure for case in cases for figure in case):
             self._own.setdefault(names.setdefault(figure.key.device, cards.name_in(figure.row)), []).append(figure)
-        self._terms = {names[card]: float(term) for card, term in zip(linked, self._fit.terms, strict=True)}
-        self.baseline = names[linked[0]]
+        fits = [_Fit(cases, group) for group in _groups(cases, baseline and device_key(baseline))]
+        self._fits = {names[card]: fit for fit in fits for card in fit.position}
+        # The logarithm of each card's index, how far the estimate under it may be off, and the cards with only that.
+        self._terms, self._reaches, self._estimated = dict[str, float](), dict[str, float](), set[str]()
+        terms = [{names[card]: float(fit.terms[index]) for card, index in fit.position.items()} for fit in fits]
+        self._place(terms, estimated)
+        self.cards = sorted(self._terms, key=lambda name: -self._terms[name])
+        solid = (name for group in terms for name in group if name in self._terms and name not in self._estimated)
+        self.baseline = next(solid, "")
 
-    def _place_estimates(self, estimated: Mapping[str, Estimate]) -> None:
-        """On the scale on which the estimates of the well-measured cards agree with their indexes."""
+    def _place(self, groups: Sequence[dict[str, float]], estimated: Mapping[str, Estimate]) -> None:
+        """Groups that share no case, and the cards with too few, all go on the scale of the estimates."""
+        reaches = {
+            name: WIDENING * math.log((each.high or each.value) / each.value) for name, each in estimated.items()
+        }
         solid = {name for name, own in self._own.items() if len(own) >= ENOUGH_CASES}
-        if not (known := estimated.keys() & solid):
+        if not solid & estimated.keys():
+            self._terms = groups[0] if groups else {}
             return
-        shift = median(self._terms[name] - math.log(estimated[name].value) for name in known)
-        for name in estimated.keys() - solid:
-            value, _, high = estimated[name]
-            self._terms[name] = math.log(value) + shift
-            self._reaches[name] = WIDENING * math.log((high or value) / value)
-        if self.baseline not in solid:
-            self.baseline = max(sorted(solid), key=lambda name: len(self._own[name]))
+        for terms in groups:
+            if known := solid & estimated.keys() & terms.keys():
+                shift = median(math.log(estimated[name].value) - terms[name] for name in known)
+                self._terms |= {name: term + shift for name, term in terms.items()}
+                self._reaches |= dict.fromkeys(terms, min(reaches[name] for name in known))
+        self._estimated = estimated.keys() - solid
+        self._terms |= {name: math.log(estimated[name].value) for name in self._estimated}
+        self._reaches |= {name: reaches[name] for name in self._estimated}
+
+    def is_estimated(self, name: str, other: str) -> bool:
+        """Whether their ratio rests on an estimate."""
+        is_measured = self._estimated.isdisjoint((name, other)) and self._fits[name] is self._fits[other]
+        return name != other and not is_measured
 
     def ratio(self, name: str, baseline: str) -> Estimate:
         value = math.exp(self._terms[name] - self._terms[baseline])
-        if name == baseline:
-            reach = 0.0
-        elif name in self._reaches or baseline in self._reaches:
-            reach = math.hypot(self._reaches.get(name, 0), self._reaches.get(baseline, 0))
+        if self.is_estimated(name, baseline):  # Much of two estimates' error is the same.
+            reach = max(self._reaches[name], self._reaches[baseline])
         else:
-            reach = self._fit.reach(device_key(name), device_key(baseline))
+            reach = 0 if name == baseline else self._fits[name].reach(device_key(name), device_key(baseline))
         return (
             Estimate(value) if math.isnan(reach) else Estimate(value, value / math.exp(reach), value * math.exp(reach))
         )
 
     def direct(self, name: str, other: str) -> Direct | None:
-        return self._fit.direct(device_key(name), device_key(other))
+        return self._fits[name].direct(device_key(name), device_key(other)) if name in self._fits else None
 
     def _basis(self, name: str) -> str:
-        if name in self._reaches or len(own := self._own[name]) < ENOUGH_CASES:
-            return "estimated" if name in self._reaches else "thin"
+        if name in self._estimated or len(own := self._own[name]) < ENOUGH_CASES:
+            return "estimated" if name in self._estimated else "thin"
         return "measured" if any(row["method"] == OWN_METHOD for figure in own for row in figure.rows) else "outside"
 
     def _disagreements(self, name: str) -> dict[str, float]:
-        shared = {other: self.direct(name, other) for other in self._own} if name in self._own else {}
+        shared = {other: self.direct(name, other) for other in self._terms} if name in self._own else {}
         return {
             other: direct.ratio
             for other, direct in shared.items()
@@ -213,6 +223,7 @@ class Ranking:
                 basis=self._basis(name),
                 methods=dict(Counter(figure.row["method"] for figure in self._own.get(name, [])).most_common()),
                 disagreements=self._disagreements(name),
+                is_estimated=self.is_estimated(name, baseline or self.baseline),
             )
             for name in self.cards
         ]

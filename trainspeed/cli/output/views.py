@@ -77,15 +77,17 @@ def _ranking(args: argparse.Namespace, guide: Guide, rows: Sequence[Row], filter
             f"No two cards share a case of training {works.WORKS[found.work]} that is like for like and not "
             "host-bound. Try another --work; `--suite quick` makes such cases."
         )
-    baseline, left_out = found.baseline, found.left_out(rows)
-    if args.baseline and (baseline := selection.card(args.baseline, [*found.cards, *left_out])) in left_out:
+    baseline = selection.card(args.baseline, [*found.cards, *found.left_out(rows)]) if args.baseline else found.baseline
+    if baseline not in found.cards:
+        found = guide.ranking(found.work, with_estimates=False, baseline=baseline)
+    if baseline not in found.cards:
         raise InputError(f"{baseline} has no place among the cards that train {works.WORKS[found.work]}.")
-    return ranking_text.Shown(found.work, baseline, found.places(baseline), left_out)
+    return ranking_text.Shown(found.work, baseline, found.places(baseline), found.left_out(rows))
 
 
 def _ranking_rows(args: argparse.Namespace, guide: Guide, shown: ranking_text.Shown, filtered: bool) -> list[Row]:
     """Each also has its index in both rankings of image models, where it and the baseline have one."""
-    rows = [place.row() | {"work": shown.work, "inference_cases": 0} for place in shown.places]
+    rows: list[dict[str, Any]] = [place.row() | {"work": shown.work, "inference_cases": 0} for place in shown.places]
     for column, work in (("index_16bit", works.HALF_IMAGES), ("index_stock", works.STOCK_IMAGES)):
         other = guide.ranking(work, with_estimates=not filtered)
         for row in rows:

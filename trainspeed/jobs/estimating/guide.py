@@ -86,8 +86,8 @@ class Guide:
             speeds[card.name] = self._estimator.speeds(asked).throughput(asked, card)
         return speeds
 
-    def ranking(self, work: str, with_estimates: bool = True) -> Ranking:
-        return Ranking(work, self._estimator.figures, self._yardstick(work) if with_estimates else {})
+    def ranking(self, work: str, with_estimates: bool = True, baseline: str | None = None) -> Ranking:
+        return Ranking(work, self._estimator.figures, self._yardstick(work) if with_estimates else {}, baseline)
 
     def _at_largest_batch(self, config: Config, card: Card) -> tuple[Config, Question, bool]:
         asked = self._questions.ask(config, card)

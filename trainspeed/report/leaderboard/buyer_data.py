@@ -43,14 +43,13 @@ def _place(place: ranking.Place) -> dict[str, Any]:
 
 
 def _ranking(found: ranking.Ranking) -> dict[str, Any]:
-    """For each pair of places in order, how far its interval reaches, and then its own like cases if it has any."""
+    """For each pair of places in order: its interval's reach, whether it is estimated, and its own like cases."""
     pairs: list[list[float | None]] = []
     for first, second in combinations(found.cards, 2):
         value, _, high = found.ratio(first, second)
         direct = found.direct(first, second)
-        pairs.append(
-            [high and round(math.log(high / value), 4), *([direct.cases, short(direct.ratio, 4)] if direct else [])]
-        )
+        pairs.append([high and round(math.log(high / value), 4), int(found.is_estimated(first, second))])
+        pairs[-1] += [direct.cases, short(direct.ratio, 4)] if direct else []
     places = list(map(_place, found.places()))
     return {"title": works.WORKS[found.work], "baseline": found.baseline, "places": places, "pairs": pairs}
 

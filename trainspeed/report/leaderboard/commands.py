@@ -62,7 +62,7 @@ def _nearest(row: Row, model: str) -> Again:
 
 
 def again(row: Row) -> Again:
-    model = NEAREST_MODELS.get(row["model"], row["model"])
+    model: str = NEAREST_MODELS.get(row["model"]) or row["model"]
     if reason := _why_none(row, model):
         return Again(None, reason)
     is_ours = is_our_step(row["method"]) or row["method"] == AB_METHOD

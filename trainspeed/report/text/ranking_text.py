@@ -26,11 +26,16 @@ def short(name: str) -> str:
 
 
 def index(place: Place) -> str:
-    return f"~{units.rough(place.index.value)}" if place.basis == "estimated" else units.number(place.index.value)
+    return f"~{units.rough(place.index.value)}" if place.is_estimated else units.number(place.index.value)
+
+
+def _is_bridged(place: Place) -> bool:
+    return place.is_estimated and place.basis != "estimated"
 
 
 def basis(place: Place) -> str:
-    return f"{place.basis}; sources disagree" if place.disagreements else place.basis
+    more = {"ratio estimated": _is_bridged(place), "sources disagree": bool(place.disagreements)}
+    return "; ".join([place.basis, *filter(more.get, more)])
 
 
 def _cells(place: Place) -> list[str]:
@@ -51,6 +56,8 @@ def notes(shown: Shown) -> list[str]:
         f"{short(shown.baseline)} is 1; --baseline picks another card. {METHOD}",
         f"{bases}.",
     ]
+    if any(map(_is_bridged, shown.places)):
+        found.append("ratio estimated: no chain of like cases joins the card to the baseline, so an estimate does.")
     indexes = {place.device: place.index.value for place in shown.places}
     for place in shown.places:
         for other, ratio in place.disagreements.items():

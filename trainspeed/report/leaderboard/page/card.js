@@ -21,7 +21,7 @@ function placeText(ranking, name) {
   const pair = pairOf(ranking, name, baseline);
   const interval = intervalText(pair) && ` (${intervalText(pair)})`;
   const figure = name === baseline ? "the baseline" : `${pairText(pair)} the ${shortName(baseline)}${interval}`;
-  return `${figure} · ${evidenceText(place)}${place.methods && ` (${place.methods})`}`;
+  return `${figure} · ${evidenceText(place, pair)}${place.methods && ` (${place.methods})`}`;
 }
 
 // The cards just above and below it, where most cards have a place.

@@ -8,7 +8,7 @@ function pairOf(ranking, first, second) {
   const [a, b] = [first, second].map((name) => ranking.places.findIndex((place) => place.device === name));
   if (a < 0 || b < 0) return null;
   const [early, late, count] = [Math.min(a, b), Math.max(a, b), ranking.places.length];
-  const [reach, cases = 0, direct] = a === b ? [0] : ranking.pairs[(early * (2 * count - early - 1)) / 2 + late - early - 1];
+  const [reach, rests, cases = 0, direct] = a === b ? [0, 0] : ranking.pairs[(early * (2 * count - early - 1)) / 2 + late - early - 1];
   const value = ranking.places[a].index / ranking.places[b].index;
   return {
     value,
@@ -16,7 +16,7 @@ function pairOf(ranking, first, second) {
     high: value * Math.exp(reach ?? 0),
     cases,
     direct: a < b ? direct : 1 / direct,
-    isEstimated: a !== b && [a, b].some((index) => isEstimated(ranking.places[index])),
+    isEstimated: Boolean(rests),
     disagrees: ranking.places[a].disagreeing.includes(second),
   };
 }
@@ -29,9 +29,9 @@ function baselineOf(ranking) {
   return placeOf(ranking, picked) ? picked : ranking.baseline;
 }
 
-function evidenceText(place) {
+function evidenceText(place, pair) {
   const cases = place.cases || !isEstimated(place) ? plural(place.cases, "like case") : "";
-  return [place.basis, cases, place.disagreeing.length && "sources disagree"].filter(Boolean).join(" · ");
+  return [place.basis, cases, pair.isEstimated && !isEstimated(place) && "ratio estimated", place.disagreeing.length && "sources disagree"].filter(Boolean).join(" · ");
 }
 
 function disagreementNotes(ranking) {
@@ -54,7 +54,7 @@ function drawRanking() {
   const pairs = ranking.places.map((place) => pairOf(ranking, place.device, baseline));
   const longest = Math.max(...pairs.map((pair) => Math.min(pair.high, 1.3 * pair.value)));
   const items = ranking.places.map((place, index) => {
-    const name = element("span", {}, link({ page: place.device }, shortName(place.device)), small(evidenceText(place)));
+    const name = element("span", {}, link({ page: place.device }, shortName(place.device)), small(evidenceText(place, pairs[index])));
     const bar = track(pairs[index].value, pairs[index].low, pairs[index].high, longest, { className: place.basis });
     const figure = element("b", { title: intervalText(pairs[index]) }, pairText(pairs[index]));
     return element("li", { className: "bar" }, element("div", {}, name, figure), bar);
@@ -65,7 +65,7 @@ function drawRanking() {
     : "No two cards share a like case of this kind yet. Results has every run.";
   const bases = Object.entries(data.bases).filter(([basis]) => ranking.places.some((place) => place.basis === basis));
   const legend = bases.map(([basis, meaning]) => `${LOOKS[basis]} (${basis}): ${meaning.replaceAll("`", "")}.`);
-  const method = "A line is the 95% interval of the average; one model can differ by far more. Like cases have the same model, batch, recipe and method, on one device, and are not host-bound. Inference never counts.";
+  const method = "A line is the 95% interval of the average; one model can differ by far more. Like cases have the same model, batch, recipe and method, on one device, and are not host-bound. Inference never counts. Where no chain of like cases joins a card to the baseline, their ratio is estimated.";
   const others = Object.keys(data.cards).filter((name) => name !== "unknown" && !placeOf(ranking, name));
   byId("ranking-notes").replaceChildren(
     ...(items.length ? [element("p", {}, `${legend.join(" ")} ${method}`), ...disagreementNotes(ranking)] : []),
