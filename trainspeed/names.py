@@ -31,6 +31,7 @@ def several_devices(text: str) -> tuple[int, str] | None:
     return (int(found[1]), found[2]) if found else None
 
 
+@lru_cache(maxsize=4096)
 def slug(text: str, length: int = 40) -> str:
     return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:length].strip("-") or "x"
 

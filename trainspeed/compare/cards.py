@@ -163,6 +163,7 @@ def remember_probed(card: Card) -> None:
         writer.writerows(rows)
 
 
+@lru_cache(maxsize=4096)
 def _words(name: str) -> frozenset[str]:
     """`rtx4070 ti super` and `4070ti-super` have the same words."""
     text = re.sub(r"sxm\d", "sxm ", name.casefold()).replace("mobile", "laptop").replace("maxq", "max q")

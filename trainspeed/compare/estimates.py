@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from trainspeed.comparability import comparison_key
+from trainspeed.comparability import Key, comparison_key
 from trainspeed.compare import cards, evidence, memory, prediction, roofline
 from trainspeed.compare.cards import Card
 from trainspeed.compare.pooling import Pool, pool
@@ -108,6 +108,18 @@ def _is_same_case(row: Row, settings: Row) -> bool:
     return is_alike and has_its_optimizer and keys[0]._replace(**free) == keys[1]._replace(**free)
 
 
+def _case(asked: Question) -> Key:
+    return asked.case or comparison_key(asked.settings).case()
+
+
+def _last_that_fits(parts_at: Callable[[int], dict[str, int]], room: int) -> int:
+    fitting, too_large = 0, WHOLE_LIMITS["batch_size"][1] + 1
+    while too_large - fitting > 1:
+        batch = min(4 * fitting + 1, (fitting + too_large) // 2)
+        fitting, too_large = (batch, too_large) if memory.needed(parts_at(batch)) <= room else (fitting, batch)
+    return fitting
+
+
 def _agree(row: Row, settings: Row, columns: Iterable[str]) -> bool:
     """An empty column counts as off."""
     return all((row[name] or None) == (settings[name] or None) for name in columns)
@@ -146,6 +158,7 @@ class Estimator:
     def __init__(self, rows: Sequence[Row]) -> None:
         self._rows, self._speeds = rows, dict[object, Speeds]()
         self._lessons: dict[object, _Lessons] = {}
+        self._fitting: dict[object, int] = {}
         self._cases: dict[object, list[Row]] = {}
 
     @cached_property
@@ -164,17 +177,18 @@ class Estimator:
     def _of_model(self, settings: Row) -> dict[str, list[Row]]:
         return self._by_model.get(settings["model_hash"] or settings["model"], {})
 
-    def _same_case(self, settings: Row) -> list[Row]:
+    def _same_case(self, asked: Question) -> list[Row]:
         """On this card, at any batch size."""
+        settings = asked.settings
         if not (rows := self._of_model(settings).get(card := cards.name_in(settings))):
             return []
-        if (key := (card, comparison_key(settings).case())) not in self._cases:
+        if (key := (card, _case(asked))) not in self._cases:
             self._cases[key] = [row for row in rows if _is_same_case(row, settings)]
         return self._cases[key]
 
-    def _lessons_for(self, settings: Row) -> _Lessons:
-        card = cards.of(settings["device"])
-        if (key := (card and card.maker, comparison_key(settings).case())) not in self._lessons:
+    def _lessons_for(self, asked: Question) -> _Lessons:
+        settings, card = asked.settings, cards.of(asked.settings["device"])
+        if (key := (card and card.maker, _case(asked))) not in self._lessons:
             rows = [row for own in self._of_model(settings).values() for row in own]
             ours = [row for row in rows if row["method"] == OWN_METHOD and row["status"] == "ok"]
             peaks = [row for row in ours if row["peak_memory_bytes"] and row["device_type"] == "cuda"]
@@ -192,7 +206,7 @@ class Estimator:
     def _memory_curve(self, asked: Question) -> Callable[[int], dict[str, int]]:
         """The parts at each batch size. A run of this case on any card corrects the part that grows with the batch."""
         guessed = partial(memory.parts, asked.footprint, asked.settings)
-        if not (known := self._lessons_for(asked.settings).memory_run):
+        if not (known := self._lessons_for(asked).memory_run):
             return guessed
         batch_size, peak_bytes = known["batch_size"], known["peak_memory_bytes"]
         each = (peak_bytes - sum(guessed(batch_size).values())) / batch_size
@@ -216,20 +230,11 @@ class Estimator:
         """0 if not even one sample fits. Runs that fitted, and above all those that did not, overrule the guess."""
         if not (room := self.room(asked, card)):
             return None
-        parts_at = self._memory_curve(asked)
-        fitting, too_large = 0, WHOLE_LIMITS["batch_size"][1] + 1
-        while too_large - fitting > 1:
-            batch = min(2 * fitting + 1, (fitting + too_large) // 2)
-            if memory.needed(parts_at(batch)) <= room:
-                fitting = batch
-            else:
-                too_large = batch
+        if (key := (room, card.maker, _case(asked))) not in self._fitting:
+            self._fitting[key] = _last_that_fits(self._memory_curve(asked), room)
+        fitting = self._fitting[key]
         # A run that gives no memory may have been on another size of this card.
-        rows = [
-            row
-            for row in self._same_case(asked.settings)
-            if row["device_memory_bytes"] or card.name == card.driver_name
-        ]
+        rows = [row for row in self._same_case(asked) if row["device_memory_bytes"] or card.name == card.driver_name]
         rows = [row for row in rows if row["memory_limit_bytes"] == asked.settings["memory_limit_bytes"]]
         ran = [row["batch_size"] for row in rows if row["status"] == "ok" and "spilled" not in row["flags"]]
         failed = [row["batch_size"] for row in rows if row["status"] == "oom" or "spilled" in row["flags"]]
@@ -237,7 +242,7 @@ class Estimator:
 
     def speeds(self, asked: Question) -> Speeds:
         # Runs of a model that the tables do not cover can be used only with the footprint that was asked about.
-        is_needed = self._lessons_for(asked.settings).has_runs and not prediction.tabled(asked.settings)
+        is_needed = self._lessons_for(asked).has_runs and not prediction.tabled(asked.settings)
         if (footprint := asked.footprint if is_needed else None) not in self._speeds:
             self._speeds[footprint] = Speeds(self.figures, asked)
         return self._speeds[footprint]
@@ -254,14 +259,14 @@ class Estimator:
             "no_diffusion_runs": asked.footprint.kind == DIFFUSION and not speeds.has_diffusion,
             "probed": card.sources == "probe",
         }
-        if host_s := min(roofline.host_seconds(asked.footprint, settings), self._lessons_for(settings).shortest_step_s):
+        if host_s := min(roofline.host_seconds(asked.footprint, settings), self._lessons_for(asked).shortest_step_s):
             issued = samples_per_step(settings["batch_size"], 1, settings["accumulation"]) / host_s
             doubts["host_bound"] = issued < value
             value, low, high = min(value, issued), min(low, issued / HOST_SPREAD), min(high, issued * HOST_SPREAD)
         return Estimate(value, low, high), [name for name in doubts if doubts[name]]
 
-    def _measured(self, settings: Row) -> Pool | None:
-        rows = [row for row in self._same_case(settings) if row["batch_size"] == settings["batch_size"]]
+    def _measured(self, asked: Question) -> Pool | None:
+        rows = [row for row in self._same_case(asked) if row["batch_size"] == asked.settings["batch_size"]]
         pools = pool(filter(evidence.is_undisturbed, rows))
         return max(
             pools,
@@ -274,7 +279,7 @@ class Estimator:
         )
 
     def estimate(self, asked: Question, card: Card) -> CardEstimate:
-        settings, runs = asked.settings, self._measured(asked.settings)
+        settings, runs = asked.settings, self._measured(asked)
         if runs:
             speed = Estimate(runs.throughput, *runs.spread)
             caveats = ["host_bound"] if evidence.is_host_bound(runs.row) else []

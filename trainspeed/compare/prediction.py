@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy
 
+from trainspeed.comparability import Key
 from trainspeed.compare import cards, evidence, reference, roofline
 from trainspeed.compare.cards import Card
 from trainspeed.compare.pooling import Pool
@@ -25,6 +26,7 @@ from trainspeed.spec.precisions import FP8, FP32, NF4, narrow_weights
 from trainspeed.stats import Estimate
 
 RANGE = 0.8
+RANGE_IN_DEVIATIONS = NormalDist().inv_cdf((1 + RANGE) / 2)
 MOST_FIGURES, BUSY_ENOUGH = 1200, 0.9
 SPREADS = {
     "part": 0.15,
@@ -81,6 +83,8 @@ class Question(NamedTuple):
     is_exact: bool = True
     # BatchNorm may need two samples.
     least_batch: int = 1
+    # The key of its case, if that is at hand. It is the same for many cards and batches.
+    case: Key | None = None
 
     def at_batch(self, batch_size: int) -> Question:
         return self._replace(settings={**self.settings, "batch_size": batch_size})
@@ -217,24 +221,24 @@ class Speeds:
             effects.append(_effects(known, card, parts))
             errors.append(math.log(_samples(figure.row) / figure.throughput / sum(parts.values())))
         self._columns = {effect: index for index, effect in enumerate(dict.fromkeys(e for own in effects for e in own))}
-        self._design = numpy.array([self._vector(own) for own in effects]).reshape(len(effects), len(self._columns))
-        self._inverse = numpy.linalg.inv(self._design @ self._design.T + SPREADS["run"] ** 2 * numpy.eye(len(effects)))
-        self._weights = self._inverse @ numpy.array(errors)
-
-    def _vector(self, effects: Effects) -> numpy.ndarray:
-        vector = numpy.zeros(len(self._columns))
-        for effect in effects.keys() & self._columns.keys():
-            vector[self._columns[effect]] = effects[effect]
-        return vector
+        # It has a row for each effect, and a column for each figure.
+        self._design = numpy.zeros((len(self._columns), len(effects)))
+        for index, own in enumerate(effects):
+            self._design[[self._columns[effect] for effect in own], index] = list(own.values())
+        inverse = numpy.linalg.inv(self._design.T @ self._design + SPREADS["run"] ** 2 * numpy.eye(len(effects)))
+        self._solved = self._design @ inverse
+        self._means = self._solved @ numpy.array(errors)
 
     def throughput(self, asked: Question, card: Card) -> Estimate:
         """If the host keeps up. The range is meant to hold four cases in five."""
         parts = roofline.parts(asked.footprint, card, asked.settings)
         effects = _effects(asked, card, parts)
-        likeness = self._design @ self._vector(effects)
-        variance = sum(s**2 for s in effects.values()) + SPREADS["run"] ** 2 - likeness @ self._inverse @ likeness
-        speed = _samples(asked.settings) / sum(parts.values()) / math.exp(likeness @ self._weights)
-        reach = math.exp(NormalDist().inv_cdf((1 + RANGE) / 2) * math.sqrt(variance))
+        seen = [effect for effect in effects if effect in self._columns]
+        rows, spreads = [self._columns[effect] for effect in seen], numpy.array([effects[effect] for effect in seen])
+        explained = (spreads @ self._design[rows]) @ (spreads @ self._solved[rows])
+        variance = sum(spread**2 for spread in effects.values()) + SPREADS["run"] ** 2 - explained
+        speed = _samples(asked.settings) / sum(parts.values()) / math.exp(spreads @ self._means[rows])
+        reach = math.exp(RANGE_IN_DEVIATIONS * math.sqrt(variance))
         return Estimate(speed, speed / reach, speed * reach)
 
 

@@ -31,7 +31,7 @@ BASES = {
     "thin": f"it has under {ENOUGH_CASES} like cases, and no estimate",
 }
 # From an estimate's range to a 95% interval.
-WIDENING = NormalDist().inv_cdf(0.975) / NormalDist().inv_cdf((1 + prediction.RANGE) / 2)
+WIDENING = NormalDist().inv_cdf(0.975) / prediction.RANGE_IN_DEVIATIONS
 
 Cases = Sequence[Sequence[Pool]]
 

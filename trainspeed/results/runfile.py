@@ -20,8 +20,12 @@ MAX_BYTES = 256 * 2**20
 _POSITIVE = ("step_time_s", "throughput", "batch_size", "input_size", "world_size")
 
 
+def name_of(model: str, device: str, run_id: str) -> str:
+    return f"{slug(model)}_{slug(device)}_{run_id}.json"
+
+
 def file_name(run: Run) -> str:
-    return f"{slug(run.model)}_{slug(run.device)}_{run.id}.json"
+    return name_of(run.model, run.device, run.id)
 
 
 def id_in_name(name: str) -> str:

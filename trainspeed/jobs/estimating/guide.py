@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from trainspeed.compare import cards, works
@@ -14,7 +14,7 @@ from trainspeed.compare.prediction import Question
 from trainspeed.compare.ranking import Ranking
 from trainspeed.errors import InputError
 from trainspeed.jobs.estimating.estimate import COMMON_CARDS
-from trainspeed.jobs.estimating.questions import Questions, machine_with
+from trainspeed.jobs.estimating.questions import Questions
 from trainspeed.jobs.observer import SILENT
 from trainspeed.record import Row
 from trainspeed.spec import command
@@ -65,7 +65,18 @@ YARDSTICKS = {
 
 
 def _half(card: Card) -> str:
-    return machine_with(card).device.half or FP16.name
+    return BF16.name if BF16.peak in card.tflops else FP16.name
+
+
+@cache
+def _config(task: str, half: str, checkpointing: bool | None) -> Config:
+    config = Config(**TASKS[task].settings, checkpointing=checkpointing)
+    return replace(config, weight_dtype=half) if config.weight_dtype == BF16.name else config
+
+
+@cache
+def _command(task: str, half: str, checkpointing: bool | None, batch_size: int) -> str:
+    return command.of_config(replace(_config(task, half, checkpointing), batch_size=batch_size))
 
 
 class Guide:
@@ -89,26 +100,20 @@ class Guide:
     def ranking(self, work: str, with_estimates: bool = True, baseline: str | None = None) -> Ranking:
         return Ranking(work, self._estimator.figures, self._yardstick(work) if with_estimates else {}, baseline)
 
-    def _at_largest_batch(self, config: Config, card: Card) -> tuple[Config, Question, bool]:
-        asked = self._questions.ask(config, card)
-        largest = self._estimator.largest_batch(asked, card)
-        if largest is not None and largest < config.batch_size:
-            config = replace(config, batch_size=max(1, 2 ** largest.bit_length() // 2))
-        return config, asked.at_batch(config.batch_size), largest != 0
-
-    def answer(self, task: Task, card: Card) -> CardEstimate | None:
-        """At the largest power of two that fits, and with checkpointing where that is faster or needed."""
-        config = Config(**task.settings)
-        if config.weight_dtype == BF16.name:
-            config = replace(config, weight_dtype=_half(card))
-        try:
-            choices = [self._at_largest_batch(config, card)]
-            if choices[0][0].batch_size < config.batch_size:
-                choices.append(self._at_largest_batch(replace(config, checkpointing=True), card))
-        except InputError:
-            return None
-        choices = [choice for choice in choices if choice[2]] or choices[-1:]
-        if len(choices) > 1:
-            choices.sort(key=lambda choice: -self._estimator.predicted(choice[1], card)[0].value)
-        config, asked, _ = choices[0]
-        return replace(self._estimator.estimate(asked, card), command=command.of_config(config))
+    def answer(self, task: str, card: Card) -> tuple[CardEstimate, str] | None:
+        """With its command. It is at the largest power of two that fits, and checkpointed where that is faster."""
+        choices: list[tuple[bool, Question]] = []
+        for checkpointing in (None, True):
+            config = _config(task, _half(card), checkpointing)
+            try:
+                asked = self._questions.ask(config, card)
+            except InputError:
+                return None
+            largest = self._estimator.largest_batch(asked, card)
+            if largest is None or largest >= config.batch_size:
+                choices.append((True, asked))
+                break
+            choices.append((largest > 0, asked.at_batch(max(1, 2 ** largest.bit_length() // 2))))
+        fitting = [asked for fits, asked in choices if fits] or [choices[-1][1]]
+        found = max((self._estimator.estimate(asked, card) for asked in fitting), key=lambda each: each.throughput or 0)
+        return found, _command(task, _half(card), found.checkpointing or None, found.batch_size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from trainspeed import protocol
+from trainspeed.comparability import comparison_key
 from trainspeed.compare import reference
 from trainspeed.compare.cards import Card
 from trainspeed.compare.prediction import Question
@@ -16,7 +17,7 @@ from trainspeed.jobs.measuring.model_case import inspection
 from trainspeed.jobs.measuring.planning import Planner
 from trainspeed.jobs.observer import Observer
 from trainspeed.machine import Device, Machine
-from trainspeed.record import Run
+from trainspeed.record import Row, Run
 from trainspeed.spec.config import Config
 from trainspeed.spec.precisions import BF16, FP8, FP16, FP32, PRECISIONS, TF32
 
@@ -36,6 +37,7 @@ class Questions:
         self.launcher, self.observer = launcher, observer
         # A user's file is followed at one batch size, whichever is asked about.
         self._batch_size, self._notes = config.batch_size, set[str]()
+        self._devices: dict[str, tuple[object, Row]] = {}
         self._asked: dict[tuple[Config, object], Question] = {}
         self._followed: dict[protocol.FindFootprint, protocol.Footprints | InputError] = {}
 
@@ -70,12 +72,13 @@ class Questions:
 
     def ask(self, config: Config, card: Card) -> Question:
         """Cards of one generation get the same plan."""
-        machine = machine_with(card)
-        generation = card.name if config.memory_limit else replace(machine.device, name="", memory_bytes=None)
-        if (config, generation) not in self._asked:
-            self._asked[config, generation] = self._planned(config, card)
-        asked = self._asked[config, generation]
-        return asked._replace(settings={**asked.settings, **machine.device.columns()})
+        if card.name not in self._devices:
+            device = machine_with(card).device
+            self._devices[card.name] = (device.type, device.half, device.has_tf32, device.has_fp8), device.columns()
+        generation, columns = self._devices[card.name]
+        if not (asked := self._asked.get(key := (config, card.name if config.memory_limit else generation))):
+            asked = self._asked[key] = self._planned(config, card)
+        return asked._replace(settings={**asked.settings, **columns})
 
     def _planned(self, config: Config, card: Card) -> Question:
         model, machine = config.resolved_model(), machine_with(card)
@@ -87,4 +90,5 @@ class Questions:
             remedy = "--precision fp16, or --fast" if config.precision else "--fit, or another --weight-dtype"
             raise InputError(f"{card.name} has no fast {needed}; use {remedy}.")
         footprint = (settings["checkpointing"] and found.checkpointed) or found.plain
-        return Question(Run(**settings, **machine.columns()).row(), footprint, least_batch=found.counts.min_batch)
+        row = Run(**settings, **machine.columns()).row()
+        return Question(row, footprint, least_batch=found.counts.min_batch, case=comparison_key(row).case())

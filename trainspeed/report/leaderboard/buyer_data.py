@@ -9,7 +9,7 @@ from typing import Any
 
 from trainspeed.compare import cards, ranking, works
 from trainspeed.compare.estimates import CardEstimate
-from trainspeed.jobs.estimating.guide import TASKS, Guide, Task
+from trainspeed.jobs.estimating.guide import TASKS, Guide
 from trainspeed.record import Row
 from trainspeed.report import labels
 from trainspeed.spec import registry
@@ -54,7 +54,7 @@ def _ranking(found: ranking.Ranking) -> dict[str, Any]:
     return {"title": works.WORKS[found.work], "baseline": found.baseline, "places": places, "pairs": pairs}
 
 
-def _answer(found: CardEstimate) -> dict[str, Any]:
+def _answer(found: CardEstimate, command: str) -> dict[str, Any]:
     assert found.throughput and found.throughput_low and found.throughput_high
     scale = (found.tokens_per_s or found.throughput) / found.throughput
     speeds = {"speed": found.throughput, "low": found.throughput_low, "high": found.throughput_high}
@@ -62,14 +62,16 @@ def _answer(found: CardEstimate) -> dict[str, Any]:
         "step": short(found.step_time_s, 3),
         "gib": short(found.peak_memory_bytes / 2**30, 3),
         "batch": found.batch_size,
-        **{name: getattr(found, name) for name in ("device", "fits", "basis", "checkpointing", "caveats", "command")},
+        **{name: getattr(found, name) for name in ("device", "fits", "basis", "checkpointing", "caveats")},
+        "command": command,
     }
 
 
-def _job(guide: Guide, task: Task) -> dict[str, Any]:
+def _job(guide: Guide, name: str) -> dict[str, Any]:
+    task = TASKS[name]
     model = registry.registered()[task.settings["model"]]
     is_text = model.unit == registry.SEQUENCE
-    answers = [_answer(found) for card in guide.cards if (found := guide.answer(task, card))]
+    answers = [_answer(*found) for card in guide.cards if (found := guide.answer(name, card))]
     about = [model.name, f"{model.size:,} tokens a sequence" if is_text else f"{model.size} px"]
     if rank := task.settings.get("lora"):
         about.append(f"rank {rank} on every linear layer, through plain peft")
@@ -93,5 +95,5 @@ def of(rows: Sequence[Row]) -> dict[str, Any]:
         "otherNames": {device: name for device, name in sorted(devices) if device not in names},
         "rankings": {work: _ranking(guide.ranking(work)) for work in works.WORKS},
         "bases": ranking.BASES,
-        "jobs": {name: _job(guide, task) for name, task in TASKS.items()},
+        "jobs": {name: _job(guide, name) for name in TASKS},
     }

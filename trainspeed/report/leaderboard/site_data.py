@@ -13,7 +13,7 @@ from trainspeed.compare import cards, evidence
 from trainspeed.compare.evidence import by_case, is_host_bound
 from trainspeed.compare.flags import FLAGS
 from trainspeed.compare.pooling import RATIO_ONLY, Pool, grouped, interval, pool, why_unranked
-from trainspeed.record import COLUMNS, OWN_METHOD, Row, Run
+from trainspeed.record import OWN_METHOD, Row
 from trainspeed.report import labels, sources
 from trainspeed.report.leaderboard import commands
 from trainspeed.report.leaderboard.buyer_data import short
@@ -126,7 +126,7 @@ def _link(row: Row) -> str | None:
 
 
 def _file(row: Row) -> str | None:
-    name = runfile.file_name(Run(id=row["id"], model=row["model"], device=row["device"]))
+    name = runfile.name_of(row["model"], row["device"], row["id"])
     return f"results/community/{name}" if row["source"] == "community" else None
 
 
@@ -141,7 +141,7 @@ def _run(row: Row, again: commands.Again) -> dict[str, Any]:
         "memory": row["peak_memory_bytes"] and units.memory(row["peak_memory_bytes"]),
         "command": again.command,
         "commandNote": again.note,
-        "columns": {name: value for name in COLUMNS if (value := row[name]) not in (None, [])},
+        "columns": {name: value for name, value in row.items() if value is not None},
     }
 
 

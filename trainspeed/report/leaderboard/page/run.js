@@ -62,7 +62,7 @@ function runBody(run, result) {
     ["Label", columns.label],
   ]);
   const show = (value) => (typeof value === "number" && !Number.isInteger(value) ? String(Number(value.toPrecision(6))) : [value].flat().join(", "));
-  const every = facts(Object.entries(columns).map(([name, value]) => [name, show(value)]));
+  const every = facts(Object.entries(columns).filter(([, value]) => value.length !== 0).map(([name, value]) => [name, show(value)]));
   return [summary, ...commandParts(run), element("details", {}, element("summary", {}, "Every recorded column"), every)];
 }
 
