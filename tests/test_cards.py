@@ -1,18 +1,15 @@
-"""Cards by name, their ranking, and estimates."""
+"""Cards by name, and estimates."""
 
-import random
 import subprocess
-from itertools import product
 
 import pytest
-from helpers import ROOT, make_run, python
+from helpers import make_run, python
 
 import trainspeed
 from trainspeed import InputError, protocol, units
-from trainspeed.compare import cards, estimates, ranking
+from trainspeed.compare import cards, estimates
 from trainspeed.jobs.health import probe
-from trainspeed.report.text import neighbours_text, ranking_text
-from trainspeed.results import runfile
+from trainspeed.report.text import neighbours_text
 from trainspeed.results.store import Store
 
 
@@ -38,6 +35,9 @@ from trainspeed.results.store import Store
         ("3080 laptop 16GB", "NVIDIA GeForce RTX 3080 Laptop GPU 16GB"),
         ("DGX Spark", "NVIDIA GB10"),
         ("m1 max", "Apple M1 Max GPU"),
+        ("3060", "NVIDIA GeForce RTX 3060"),
+        ("GB300", "NVIDIA GB300"),
+        ("MI300X VF", "AMD Instinct MI300X"),
     ],
 )
 def test_names_as_people_type_them(typed, name):
@@ -59,82 +59,30 @@ def test_every_card_is_found_by_its_name_and_has_sources():
         assert card.tflops["fp32"] == min(card.tflops.values())
 
 
-def test_the_ranking_chains_like_cases_and_uses_no_others():
-    like = [("A", "ResNet50", 0.4), ("B", "ResNet50", 0.2), ("B", "VGG16", 0.9), ("C", "VGG16", 0.3)]
-    runs = [make_run(time, device=device, model=model) for device, model, time in like]
-    for unlike in (
-        {"batch_size": 8},
-        {"compile": True},
-        {"method": "timm-benchmark"},
-        {"world_size": 2},
-        {"limited_by": "host"},
-    ):
-        runs += [make_run(0.06, device=device, **unlike) for device in ("C" if "limited_by" in unlike else "") or "D"]
-    found = ranking.rank([run.row() for run in runs], "A")
-    assert [(p.device, p.index.value, p.basis) for p in found.places] == [
-        ("C", pytest.approx(6), "thin"),
-        ("B", pytest.approx(2), "thin"),
-        ("A", 1, "thin"),
-    ]
-    assert found.unlinked == ["D"] and found.places[0].index.low is None
+@pytest.mark.parametrize(
+    ("reported", "gib", "sheet"),
+    [
+        ("NVIDIA GeForce RTX 4060 Ti", 7.7, "NVIDIA GeForce RTX 4060 Ti 8GB"),
+        ("NVIDIA GeForce RTX 4060 Ti", 15.7, "NVIDIA GeForce RTX 4060 Ti 16GB"),
+        ("NVIDIA GeForce RTX 3060", 7.8, "NVIDIA GeForce RTX 3060 8GB"),
+        ("NVIDIA GeForce RTX 3060", 0, "NVIDIA GeForce RTX 3060"),
+        ("NVIDIA GeForce RTX 3080", 11.7, "NVIDIA GeForce RTX 3080 12GB"),
+        ("NVIDIA H100", 93.1, "NVIDIA H100 94GB"),
+        ("NVIDIA GH200 120GB", 95, "NVIDIA GH200 480GB"),
+        ("AMD Instinct MI300X VF", 191, "AMD Instinct MI300X"),
+        ("AMD Instinct MI250X / MI250", 64, "AMD Instinct MI250X"),
+        ("Intel(R) Arc(TM) Pro B70 Graphics", 32, "Intel Arc Pro B70 Graphics"),
+    ],
+)
+def test_a_drivers_name_and_the_runs_memory_pick_the_sheet(reported, gib, sheet):
+    assert cards.of(reported, round(gib * 2**30)).name == sheet
 
 
-@pytest.mark.parametrize("precisions", [["stock"], ["stock", "bf16"]])
-def test_the_rankings_interval_holds_the_truth(precisions):
-    rng, held = random.Random(0), 0
-    rows = [
-        make_run(device=device, batch_size=batch, precision=precision).row()
-        for device, batch, precision in product("ABC", range(1, 5), precisions)
-    ]
-    for _ in range(200):
-        noisy = [
-            row | {"throughput": {"A": 1, "B": 2, "C": 3}[row["device"]] * rng.lognormvariate(0, 0.1)} for row in rows
-        ]
-        (index,) = (place.index for place in ranking.rank(noisy, "A").places if place.device == "C")
-        held += index.low <= 3 <= index.high
-    assert 180 <= held <= 198
-
-
-def test_16_bit_and_stock_are_kept_apart_where_they_disagree(cli, db):
-    for device, stock, half in (("Old", 0.4, 0.4), ("New", 0.2, 0.05)):
-        for run in (make_run(stock, device=device), make_run(half, device=device, precision="bf16")):
-            Store(db).save(run)
-    row = cli("plot", "--ranking", "--baseline", "old", "--json").row
-    assert [row[name] for name in ("index", "index_16bit", "index_stock")] == pytest.approx([4, 8, 2])
-    assert "8.00" in cli("plot", "--ranking", "--baseline", "old").out
-
-
-def test_a_card_with_one_kind_of_case_inherits_no_gain_from_the_other():
-    """Old is half as fast as Base. It is known only through New, which gains fourfold from 16 bits."""
-    runs = [("Base", "stock", 0.8), ("New", "stock", 0.4), ("Base", "bf16", 0.8), ("New", "bf16", 0.1)]
-    rows = [make_run(time, device=device, precision=precision).row() for device, precision, time in runs]
-    rows += [make_run(time, device=device, model="VGG16").row() for device, time in (("New", 0.4), ("Old", 1.6))]
-    rows += [
-        make_run(time, device=device, model="VGG16", precision="bf16").row()
-        for device, time in (("Old", 0.1), ("Far", 0.1))
-    ]
-    places = {place.device: place for place in ranking.rank(rows, "Base").places}
-    assert [places[name].index.value for name in ("New", "Old")] == pytest.approx([4, 0.5])
-    assert ranking_text.split(places["Old"]) == "stock only" and places["Far"].basis == "thin"
-
-
-@pytest.fixture(scope="module")
-def tracked():
-    files = [file for part in ("published", "community") for file in (ROOT / "results" / part).rglob("*.json")]
-    return [runfile.read(file).row() for file in files]
-
-
-def test_a_baseline_is_only_the_unit_unless_it_has_one_kind_of_case(tracked):
-    usual, h200, p40 = (
-        {place.device: place.index for place in ranking.rank(tracked, name).places}
-        for name in (None, "NVIDIA H200", "Tesla P40")
-    )
-    one = usual["NVIDIA H200"].value
-    assert {name: index.value * one for name, index in h200.items()} == pytest.approx(
-        {name: index.value for name, index in usual.items()}
-    )
-    assert 8 < p40["NVIDIA H200"].value < 10 and all(index.low for index in p40.values())
-    assert p40["NVIDIA GeForce RTX 4090"].value > p40["NVIDIA GeForce RTX 4080 SUPER"].value
+def test_running_out_on_the_small_size_says_nothing_of_the_large_one(shipped):
+    small = {"device": "NVIDIA GeForce RTX 4060 Ti", "device_memory_bytes": 8 * 2**30}
+    Store(shipped).save(make_run(batch_size=50, status="oom", error="Out of memory.", **small))
+    found = {each.device[-4:].strip(): each.fits for each in trainspeed.estimate(on="4060 Ti 8,4060 Ti 16", db=shipped)}
+    assert found == {"8GB": False, "16GB": True}
 
 
 def test_another_tools_figure_serves_where_all_that_it_records_agrees(shipped):
@@ -155,24 +103,6 @@ def test_a_run_on_one_card_corrects_the_memory_and_the_hosts_limit_on_others(shi
     (held_back,) = trainspeed.estimate(**case | {"batch_size": 2})
     Store(shipped).save(make_run(0.005, batch_size=2, **run))
     assert trainspeed.estimate(**case | {"batch_size": 2})[0].throughput > 1.2 * held_back.throughput
-
-
-def test_cards_of_one_chip_rank_together(tracked):
-    places = ranking.rank(tracked).places
-    pascals = [place.index.value for place in places if place.device.endswith(("1080 Ti", "TITAN Xp", "P40"))]
-    assert len(pascals) == 3 and max(pascals) < 1.2 * min(pascals)
-
-
-def test_the_shipped_figures_rank_todays_cards(cli, shipped):
-    rows = cli("plot", "--ranking", "--db", shipped, "--baseline", "3090", "--json").rows
-    index = {row["device"].split()[-1]: row["index"] for row in rows}
-    assert (
-        index["3090"] == 1 < index["4090"] < index["5090"] < index["HBM3"]
-        and {"L40S", "A100-SXM4-40GB"} <= index.keys()
-    )
-    assert "inference, not training: RTX 5090, RTX 4090" in cli("plot", "--ranking", "--db", shipped).out
-    scores = [run for run in trainspeed.load_runs(shipped) if run.method.startswith("gpu-insights")]
-    assert scores and not any(run.throughput or run.step_time_s for run in scores)
 
 
 def test_a_measured_row_is_used_and_an_estimate_is_marked_and_never_stored(cli, shipped):

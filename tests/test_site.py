@@ -1,12 +1,20 @@
 """The leaderboard in headless Chromium, opened from disk. With FIREFOX set to its program, in Firefox."""
 
 import os
+import re
+import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 from helpers import ROOT, make_run
 
-from trainspeed.report.leaderboard import site
+from trainspeed.cli import options
+from trainspeed.cli.main import build_parser
+from trainspeed.jobs.measuring import model_case
+from trainspeed.jobs.sweeps import sweep
+from trainspeed.report.leaderboard import buyer_data, site, site_data
+from trainspeed.results import database, runfile
 from trainspeed.results.store import Store
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -25,15 +33,22 @@ def browser():
             yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 
+@pytest.fixture(scope="module")
+def index(published_db, tmp_path_factory):
+    """The page of all tracked results. Their database lies beside it."""
+    folder, files = tmp_path_factory.mktemp("site"), (ROOT / "results" / "community").glob("*.json")
+    with database.connect(shutil.copy(published_db, folder / "all.db")) as link, link.writing():
+        link.put([*map(runfile.read, files), make_run(device=HOSTILE, label=HOSTILE, driver="555.42")])
+    return site.write(Store(folder / "all.db").rows(), folder)
+
+
 @pytest.fixture
-def page(browser, cli, shipped, tmp_path):
-    Store(shipped).save(make_run(device=HOSTILE, label=HOSTILE, driver="555.42"))
-    assert cli("plot", "--db", shipped, "--html", "site").status == 0
+def page(browser, index):
     page, trouble = browser.new_context(offline=True).new_page(), []
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("dialog", lambda dialog: trouble.append(dialog))
     page.on("request", lambda request: request.url.endswith("index.html") or trouble.append(request.url))
-    page.goto((tmp_path / "site" / "index.html").as_uri())
+    page.goto(index.as_uri())
     yield page
     page.context.close()
     assert trouble == []
@@ -59,30 +74,125 @@ def visit(page, fragment):
 
 
 def column(page, title):
-    return page.locator(f"tbody td[data-title='{title}']" + (" b" if title == "Speed" else ""))
+    return page.locator(f"tbody td[data-title='{title}']" + (" .speed" if title == "Speed" else ""))
 
 
-def test_it_opens_on_the_ranking_and_back_and_forward_retrace_each_step(page):
+def back(page):
+    page.evaluate("history.back()")
+
+
+def test_it_opens_on_the_visitors_job_and_answers_with_cards_and_their_cost(page):
     page.set_viewport_size({"width": 360, "height": 640})
-    expect(page.locator("#ranking li").nth(4)).to_be_in_viewport()
-    page.locator("#ranking").get_by_role("link", name="RTX 4090", exact=True).click()
-    expect(page.locator("#page")).to_contain_text("1,010 GB/s")
-    page.get_by_role("link", name="another card").click()
-    page.get_by_role("checkbox", name="RTX 5090").check()
-    expect(page.locator("#sheets h3")).to_have_text(["RTX 4090", "RTX 5090"])
+    expect(page.locator("#answers li").first).to_be_in_viewport()
+    expect(page.locator("#answers li", has_text="H100 80GB")).to_contain_text("measured")
+    page.get_by_role("link", name="A QLoRA").click()
+    page.get_by_role("link", name="8B", exact=True).click()
+    expect(page.get_by_role("link", name="8B", exact=True)).to_be_focused()
+    small = page.locator("#answers li", has=page.get_by_role("link", name="RTX 3060", exact=True))
+    expect(small).to_contain_text(re.compile(r"~\d+ tokens/s.*estimated.*GiB, fits"))
+    expect(page.locator("#job-notes")).to_contain_text("RTX 4060")
+    page.locator("#job-baseline").select_option(label="RTX 3060")
+    expect(small).to_contain_text("1.00 x")
+    small.get_by_role("textbox").press_sequentially("0,36")
+    speed = page.evaluate("answerOf(data.jobs['qlora-8B'], 'NVIDIA GeForce RTX 3060').speed")
+    expect(small.locator("output")).to_have_text(f"~{100 / speed:.3f} per million tokens")
+    page.get_by_label("Order").select_option("cost")
+    expect(page.locator("#answers li").first).to_contain_text("RTX 3060")
+    back(page), back(page)
+    expect(small.get_by_role("textbox")).to_have_value("")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert page.evaluate("cards.scrollHeight <= cards.clientHeight"), "some cards hide in a scroll box"
-    for shown in ("#sheets", "#page", "#ranking"):
-        page.evaluate("history.back()")
-        expect(page.locator(shown)).to_be_visible()
-    page.evaluate("history.forward()")
-    expect(page.locator("#page h2")).to_have_text("NVIDIA GeForce RTX 4090")
-    page.evaluate("history.back()")
-    expect(page.locator("#ranking")).to_be_visible()
-    page.get_by_label("Search").press_sequentially("zebra")
+
+
+@pytest.mark.parametrize("work", ["stock", pytest.param("language", marks=pytest.mark.slow)])
+def test_the_ranking_is_the_terminals(page, cli, index, work):
+    rows = cli(
+        "plot", "--ranking", "--work", work, "--baseline", "3060", "--db", index.with_name("all.db"), "--json"
+    ).rows
+    visit(page, f"view=ranking&work={work}&baseline=NVIDIA+GeForce+RTX+3060")
+    script = "([work, names]) => names.map((name) => pairOf(data.rankings[work], name, 'NVIDIA GeForce RTX 3060'))"
+    for row, pair in zip(rows, page.evaluate(script, [work, [row["device"] for row in rows]]), strict=True):
+        assert (pair["value"], pair["high"]) == pytest.approx((row["index"], row["index_high"]), rel=1e-3)
+        assert pair["isEstimated"] == row["is_estimated"]
+    assert page.locator("#ranking li b").first.inner_text().startswith("~")
+    assert ("Sources disagree" in page.locator("#ranking-notes").inner_text()) == any(r["disagreements"] for r in rows)
+
+
+def test_a_cards_page_leads_with_training_and_sets_inference_apart(page):
+    page.set_viewport_size({"width": 360, "height": 640})
+    visit(page, "page=NVIDIA+GeForce+RTX+4090")
+    expect(page.locator("#expected li").first).to_contain_text(re.compile("ResNet50, stock~.*-m ResNet50 -b 64"))
+    text = page.locator("#results tbody").inner_text()
+    assert text.index("C++ and not PyTorch") < text.index("Not training") < text.index("4,303")
+    assert "4,303" not in page.locator("#results b").all_inner_texts()
+    assert page.evaluate("[...document.querySelectorAll('pre span')].every((part) => part.offsetHeight < 25)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    visit(page, "page=RTX+9999")
+    expect(page.locator("#page")).to_contain_text("has no card named “RTX 9999”")
+
+
+def test_any_two_cards_get_a_ratio_that_is_in_sight(page):
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.get_by_role("link", name="Compare").click()
+    page.get_by_label("First card").select_option(label="Tesla P40")
+    page.get_by_label("Second card").select_option(label="H200")
+    expect(page.locator("#overall dd").first).to_contain_text(re.compile(r"9\.2\d x.*measured: \d+ like cases"))
+    expect(page.locator("#overall dd").first).to_be_in_viewport()
+    script = """Object.keys(data.cards).flatMap((name) => neighbours(name).filter((other) =>
+        !Object.values(data.rankings).some((ranking) => pairOf(ranking, name, other))))"""
+    assert page.evaluate(script) == []
+
+
+def test_back_undoes_each_step_and_focus_follows(page):
+    page.get_by_role("link", name="Results").click()
+    expect(page.locator("#results-title")).to_be_focused()
+    page.get_by_role("button", name="Show more").click()
+    expect(page.locator("#count")).to_contain_text("Showing 200")
+    box = page.get_by_label("Search")
+    box.press_sequentially("3090")
+    for _ in range(4):
+        box.press("Backspace")
+    box.press_sequentially("zebra")
     expect(page.get_by_text("No result matches")).to_be_in_viewport()
-    page.evaluate("history.back()")
-    expect(page.locator("#ranking")).to_be_visible()
+    back(page)
+    expect(box).to_have_value("3090")
+    for shown in (200, 100):
+        back(page)
+        expect(page.locator("#count")).to_contain_text(f"Showing {shown}")
+    back(page)
+    expect(page.locator("#jobs-title")).to_be_focused()
+    page.locator("#answers").get_by_role("link", name="H200").click()
+    expect(page.locator("#page h2")).to_be_focused()
+
+
+def test_search_takes_whole_names_and_everyday_words(page):
+    def found(query, what="result.card"):
+        visit(page, f"q={query}&unranked=1")
+        return set(page.evaluate(f"matchingResults().map((result) => {what})"))
+
+    assert found("3090 ti") == found("a10") == found("l4") == set()
+    expect(page.locator("#found-cards a")).to_have_text(["L4"])
+    assert found("2 devices", "result.devices") == found("2 GPUs", "result.devices") == {2}
+    assert found("4090 training", "result.card + result.mode") == {"NVIDIA GeForce RTX 4090train"}
+    assert found("resnet50 batch 64", "result.batch") == found("ResNet-50 at batch size 64", "result.batch") == {64}
+    assert "ResNet18" in found("resn", "result.model") and found("llama fine-tuning", "result.model")
+
+
+def test_every_result_has_a_command_that_runs_or_says_why_not(cli):
+    rows = [
+        runfile.read(file).row()
+        for part in ("published", "community")
+        for file in (ROOT / "results" / part).rglob("*.json")
+    ]
+    _, runs = site_data.of(rows)
+    assert all(run["command"] or run["commandNote"] for run in runs)
+    assert all(run["link"] or run["file"] for run in runs) and sum(not run["command"] for run in runs) < 100
+    jobs = buyer_data.of(rows)["jobs"].values()
+    commands = {each["command"] for each in (*runs, *(answer for job in jobs for answer in job["answers"]))} - {None}
+    parser = build_parser("run")
+    for command in commands:
+        (entry,) = sweep.grid(options.settings(parser.parse_args(shlex.split(command)[2:])))
+        model_case.check(entry.config)
+    assert cli(*shlex.split(min(commands))[2:], "--dry-run").status == 0
 
 
 @pytest.mark.slow
@@ -108,20 +218,14 @@ def test_search_filter_sort_and_share(page):
 
     visit(page, "model=ResNet50&mode=train&unranked=1&sort=speed&descending=1")
     devices = column(page, "Device").all_inner_texts()
-    assert "H200" in devices[0] and "unranked" in devices[-1]
+    assert "with rewrites" in devices[0] and "unranked" in devices[-1]
 
 
-def test_bars_keep_to_one_batch_size_and_keep_their_colours_and_warnings(page):
+def test_bars_keep_to_one_batch_size_and_have_their_warnings(page):
     visit(page, "model=ResNet50&size=224&card=Tesla+P40&card=NVIDIA+GeForce+GTX+1080+Ti&card=NVIDIA+H200")
     panel = page.locator("#chart > div").first
     expect(panel).to_contain_text("batch 64")
-    expect(panel.locator(".bar").first).to_contain_text("180 samples/s · 1.08 x")
-    expect(panel).to_contain_text("H200 has no such result")
-    colours = "[...document.querySelectorAll('#chart .fill')].map((fill) => fill.style.backgroundColor)"
-    before = page.evaluate(colours)
-    page.get_by_role("checkbox", name="Tesla P40").uncheck()
-    page.get_by_role("checkbox", name="Tesla P40").check()
-    assert page.evaluate(colours) == before and len(set(before)) > 1
+    expect(panel.locator(".bar").nth(1)).to_contain_text("180 samples/s · 1.08 x")
     visit(page, "card=Tesla+P40&card=NVIDIA+GeForce+MX330")
     expect(page.locator("#chart .bar").first).to_contain_text("perhaps host-bound")
 
@@ -140,11 +244,38 @@ def test_any_run_opens_by_its_link_and_reads_as_words(browser, cli, db, tmp_path
         command = "python TrainingBenchmark.py -m ResNet50 -b 64 -s 224 --precision bf16"
         for text in ("640.0 samples/s (95%: ", "power limit slowed the card", "A lab", command):
             expect(page.get_by_role("dialog")).to_contain_text(text)
-        page.get_by_role("button", name=runs[1].id[:8]).click()
+        page.get_by_role("button", name="See all 12").click()
+        page.get_by_title(runs[1].id).click()
         expect(page.get_by_role("dialog")).to_contain_text(runs[1].id)
         assert page.evaluate("run.scrollTop") == 0
         visit(page, f"run={runs[-1].id}")
         expect(page.get_by_role("dialog")).to_contain_text("oom: Out of memory.")
+
+
+def test_a_title_is_true_of_every_bar_under_it(page):
+    visit(page, "card=NVIDIA+GeForce+RTX+3090&card=Tesla+V100-PCIE-32GB")
+    assert not re.search("tf32|bf16", " ".join(page.locator("#chart h4").all_inner_texts()))
+    expect(page.locator("#chart .bar", has_text="V100").filter(has_text="fp32").first).to_be_visible()
+
+
+def test_a_pool_opens_as_its_median_with_each_run_and_all_warnings(browser, tmp_path):
+    runs = [make_run(1.0, flags=("throttled",)), make_run(0.5), make_run(0.1)]
+    runs[1] = replace(runs[1], stop_reason="max_time", ci_high_s=0.6).sealed()
+    with browser.new_context(offline=True) as context:
+        (page := context.new_page()).goto(site.write([run.row() for run in runs], tmp_path).as_uri() + "#view=results")
+        page.get_by_role("button", name="Open 3 runs").click()
+        for text in ("128 samples/s, the median of 3 runs", "throttled: ", "wide interval: "):
+            expect(page.get_by_role("dialog")).to_contain_text(text)
+        expect(page.locator("#pooled button")).to_have_text([f"{n} samples/s" for n in ("64.0", "128", "640")])
+
+
+def test_another_tools_result_has_its_caveat_its_source_and_the_nearest_command(page):
+    visit(page, "q=llmq 4090 0.5B")
+    page.locator("tbody button").click()
+    dialog = page.get_by_role("dialog")
+    for text in ("C++ and not PyTorch, so a ceiling", "The nearest command", "-m hf:Qwen/Qwen2.5-0.5B -b 16"):
+        expect(dialog).to_contain_text(text)
+    expect(dialog.get_by_role("link")).to_have_attribute("href", "https://github.com/IST-DASLab/llmq")
 
 
 def test_cards_that_share_only_scores_are_found_and_set_side_by_side(page):
@@ -156,7 +287,7 @@ def test_cards_that_share_only_scores_are_found_and_set_side_by_side(page):
 
 def test_unranked_runs_appear_only_when_asked_for(page):
     page.get_by_label("Search").fill("VGG11BN P40")
-    expect(page.get_by_role("status")).to_contain_text("No result matches")
+    expect(page.locator("#count")).to_contain_text("No result matches")
     page.get_by_label("Show unranked runs").check()
     expect(column(page, "Device")).to_contain_text("unranked: implausible")
 
@@ -198,5 +329,5 @@ def test_released_links_show_the_same_results(released_page, link, speeds):
 
 def test_released_links_pick_cards_and_open_a_run(released_page):
     page = released_page("card=NVIDIA+H200&card=NVIDIA+GeForce+GTX+1080+Ti")
-    expect(page.get_by_role("checkbox", name="NVIDIA H200")).to_be_checked()
+    expect(page.get_by_label("First card")).to_have_value("NVIDIA H200")
     expect(released_page("run=r3ba1c1613d0d48c").locator("#run-title")).to_have_text("ResNet50 on NVIDIA H200")

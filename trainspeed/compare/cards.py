@@ -178,7 +178,8 @@ def find(text: str) -> Card:
     nickname = NICKNAMES.get(" ".join(sorted(words)))
     matches = (
         [card for card in known if device_key(nickname or text) == device_key(card.name)]
-        or [card for card in known if device_key(text) in map(device_key, (card.driver_name, *card.other_names))]
+        or [card for card in known if device_key(text) == device_key(card.driver_name)]
+        or [card for card in known if words in map(_words, card.other_names)]
         or [card for card in known if _words(card.name) == words]
         or [card for card in known if _words(card.driver_name) == words]
         or [card for card in known if words and words <= _words(card.name) | _memory_word(card, words)]

@@ -27,7 +27,7 @@ function number(value) {
 }
 
 const rough = (value) => number(Number(value.toPrecision(3)));
-const ratio = (value) => (value >= 0.1 ? `${value.toFixed(2)} x` : `1/${number(1 / value)}`);
+const ratio = (value) => (value >= 0.1 ? `${value.toFixed(value < 10 ? 2 : 1)} x` : `1/${number(1 / value)}`);
 const distinct = (values) => [...new Set(values)].sort(collator.compare);
 const small = (text, className = "") => (text ? element("small", { className }, text) : null);
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;

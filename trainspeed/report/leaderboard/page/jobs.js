@@ -58,7 +58,7 @@ function drawChoices(id) {
   const { group } = data.jobs[id];
   const firsts = entries.filter(([, job], index) => entries[index - 1]?.[1].group !== job.group);
   byId("groups").replaceChildren(...firsts.map(([first, job]) => choice(first, job.group, job.group === group)));
-  byId("sizes").replaceChildren(...entries.filter(([, job]) => job.group === group).map(([each, job]) => choice(each, job.title, each === id)));
+  byId("sizes").replaceChildren(...entries.filter(([, job]) => job.group === group).map(([each, job]) => choice(each, job.title.replace(/^Q?LoRA of (?=\d)/, ""), each === id)));
 }
 
 function drawJobs() {
