@@ -24,7 +24,7 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
-      - run: grep -E '^(sqlite-utils|rich|numpy)' requirements.txt | xargs -d '\n' pip install
+      - run: grep -E '^(sqlite-utils|rich|numpy|platformdirs)' requirements.txt | xargs -d '\n' pip install
       - run: python TrainingBenchmark.py validate
       - run: python plot.py --html site
       - uses: actions/upload-pages-artifact@v5

@@ -155,7 +155,9 @@ class _Lessons(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[Row], *, for_one_model: bool = True) -> None:
+        """Of a very large database, it calibrates on that one model's figures first."""
+        self._for_one_model = for_one_model
         self._rows, self._speeds = rows, dict[object, Speeds]()
         self._lessons: dict[object, _Lessons] = {}
         self._fitting: dict[object, int] = {}
@@ -244,7 +246,7 @@ class Estimator:
         # Runs of a model that the tables do not cover can be used only with the footprint that was asked about.
         is_needed = self._lessons_for(asked).has_runs and not prediction.tabled(asked.settings)
         if (footprint := asked.footprint if is_needed else None) not in self._speeds:
-            self._speeds[footprint] = Speeds(self.figures, asked)
+            self._speeds[footprint] = Speeds(self.figures, asked if footprint or self._for_one_model else None)
         return self._speeds[footprint]
 
     def predicted(self, asked: Question, card: Card) -> tuple[Estimate, list[str]]:

@@ -19,6 +19,7 @@ from trainspeed.compare import cards, evidence, prediction, works
 from trainspeed.compare.pooling import Pool
 from trainspeed.names import UNKNOWN_DEVICE, device_key
 from trainspeed.record import OWN_METHOD, Row
+from trainspeed.spec.precisions import FP32
 from trainspeed.stats import Estimate, t_critical
 
 ENOUGH_CASES = 3
@@ -30,6 +31,8 @@ BASES = {
     "estimated": f"it has under {ENOUGH_CASES} like cases, so `estimate` places it",
     "thin": f"it has under {ENOUGH_CASES} like cases, and no estimate",
 }
+# The estimate itself counts as much as a measured card whose three rates are each 2.4 times its own.
+NO_KIN_WEIGHT = 0.15
 # From an estimate's range to a 95% interval.
 WIDENING = NormalDist().inv_cdf(0.975) / prediction.RANGE_IN_DEVIATIONS
 
@@ -105,6 +108,20 @@ def _counted_once(cases: Cases) -> Cases:
     return [case for case in kept if len(case) > 1]
 
 
+def _like_its_kin(name: str, misses: Mapping[str, float]) -> float:
+    """An estimate is off as those of the most similar measured cards are. Or else a 3080 could pass a 3090."""
+
+    def rates(card: cards.Card) -> list[float]:
+        return [card.tflops[FP32.peak], card.tflops[card.unit_for(None)], card.bandwidth_gb_s]
+
+    own, weights = cards.of(name), {}
+    for other in sorted(misses):
+        if own and (card := cards.of(other)) and card.family == own.family:
+            distance = sum(abs(math.log(a / b)) for a, b in zip(rates(own), rates(card), strict=True))
+            weights[other] = 1 / (distance + 0.05) ** 2
+    return sum(weight * misses[other] for other, weight in weights.items()) / (sum(weights.values()) + NO_KIN_WEIGHT)
+
+
 class _Fit:
     """Of one group of linked cards, by least squares. The first card's term is 0."""
 
@@ -178,7 +195,8 @@ class Ranking:
                 self._terms |= {name: term + shift for name, term in terms.items()}
                 self._reaches |= dict.fromkeys(terms, min(reaches[name] for name in known))
         self._estimated = estimated.keys() - solid
-        self._terms |= {name: math.log(estimated[name].value) for name in self._estimated}
+        misses = {name: self._terms[name] - math.log(estimated[name].value) for name in solid & estimated.keys()}
+        self._terms |= {name: math.log(estimated[name].value) + _like_its_kin(name, misses) for name in self._estimated}
         self._reaches |= {name: reaches[name] for name in self._estimated}
 
     def is_estimated(self, name: str, other: str) -> bool:

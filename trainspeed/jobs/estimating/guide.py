@@ -81,7 +81,7 @@ def _command(task: str, half: str, checkpointing: bool | None, batch_size: int) 
 
 class Guide:
     def __init__(self, rows: Sequence[Row]) -> None:
-        self._rows, self._estimator = rows, Estimator(rows)
+        self._rows, self._estimator = rows, Estimator(rows, for_one_model=False)
         self._questions = Questions(Config(), None, SILENT)
 
     @cached_property
