@@ -121,6 +121,7 @@ def test_set_reaches_other_names_and_nested_keys(config):
     [
         ({"sliding_window": 4}, "add --set use_sliding_window=true"),
         (WINDOW, "add --set max_window_layers=0"),
+        ({"num_labels": 3}, "--num-classes decides"),
         ({"dtype": "int8"}, "takes float32, bfloat16 or float16"),
         ({"text_config.hidden_size": 4}, "has no such setting"),
     ],
@@ -128,6 +129,24 @@ def test_set_reaches_other_names_and_nested_keys(config):
 def test_a_setting_without_effect_is_refused(config, changes, message):
     with pytest.raises(InputError, match=message):
         read(config(), **changes)
+
+
+def test_what_a_saved_config_has_derived_follows_a_change(config):
+    assert read(config("mamba", base={"hidden_size": 16, "intermediate_size": 32}), expand=4).intermediate_size == 64
+    assert read(config("llama", rope_theta=100.0), rope_theta=5.0).rope_parameters["rope_theta"] == 5
+
+
+def test_frozen_weights_take_the_type_of_autocast(config):
+    path = config(dtype="float16")
+    assert trained(path, lora=2, input_size=8, precision="bf16").plan.workload.weight_dtype == "bf16"
+    with pytest.raises(InputError, match="quant_method=mlx"):
+        counted(config(quantization={"bits": 4}), lora=2)
+
+
+def test_a_window_beside_an_attention_sink_is_counted(config):
+    path = config("gpt_oss", num_local_experts=2, num_experts_per_tok=1)
+    narrow, wide = (counted(path, input_size=64, set={"sliding_window": size}).flops_per_sample for size in (4, 64))
+    assert wide - narrow == 12 * 32 * 60 * 61 // 2
 
 
 def test_a_config_past_the_limits_is_refused_at_once(config):

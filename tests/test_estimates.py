@@ -144,6 +144,12 @@ def test_running_out_under_a_limit_says_nothing_of_the_whole_card(ask, shipped):
     assert ask("--on 4090").row["fits"] and ask("--on 4090 --memory-limit 8").row["largest_batch"] == 49
 
 
+def test_a_mac_is_fitted_to_the_memory_that_it_is_said_to_have(ask):
+    assert "say how much with --memory-limit" in ask("-m Llama_3B --lora 16 --fit --on 'M4 Max'").error
+    row = ask("-m Llama_3B --lora 16 --fit --on 'M4 Max' --memory-limit 16").row
+    assert row["fits"] and row["peak_memory_bytes"] < 16 * GIB and "--memory-limit" not in row["command"]
+
+
 def test_diffusion_has_seconds_per_step(ask):
     row = ask("-m SDXL --lora 16 --checkpointing -b 2 -s 768 --on 4090").row
     assert row["step_time_s"] == pytest.approx(2 / row["throughput"])

@@ -12,10 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trainspeed import Config, InputError
 from trainspeed.comparability import comparison_key
 from trainspeed.compare import plausibility
+from trainspeed.jobs.measuring.model_case import inspection
 from trainspeed.jobs.measuring.planning import Planner
 from trainspeed.machine import Device, Machine
 from trainspeed.protocol import Counts
 from trainspeed.report.text import commands, run_summary
+from trainspeed.worker.torch import counting
 from trainspeed.worker.torch.model_file import ModelFile
 
 peft, transformers, bitsandbytes = map(pytest.importorskip, ["peft", "transformers", "bitsandbytes"])
@@ -106,6 +108,28 @@ def test_a_users_subclass_or_hook_is_adapted_and_never_quantised_away(own, reads
     assert hasattr(model[2].own, "lora_A") and model[-1].weight.requires_grad
 
 
+def test_a_layer_whose_weight_is_read_stays_whole_and_its_idle_adapter_is_named(own):
+    reading = "x + nn.functional.linear(self.own(self.first(x).relu()), self.hooked.weight)"
+    own.write_text(
+        OWN.replace("x + self.hooked(self.own(self.first(x).relu()))", reading).replace("self.hooked.register", "#")
+    )
+    assert len(in_4_bits(trained(own, weight_dtype="nf4", lora=2).step.model)) == 3
+    assert counted(own, lora=2).notes[0].startswith(f"{2 * 2 * (16 + 256):,} of the adapters' weights never train")
+
+
+def test_adapted_experts_are_counted_without_building_them(family):
+    request = inspection(Config(str(family("qwen3_moe")), lora=4, input_size=8))
+    assert counting.inspect(ModelFile(request.model), request, real_device=None).flops_per_sample
+
+
+@pytest.mark.slow
+def test_mamba_and_a_spectral_norm(own, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba", **FAMILIES["falcon"]}))
+    assert trained(tmp_path, lora=2, input_size=4, weight_dtype="nf4").proof.trained_share > 0.5
+    own.write_text(OWN.replace("nn.Linear(192, 256)", "nn.utils.spectral_norm(nn.Linear(192, 256))"))
+    assert trained(own, weight_dtype="bf16").proof.trained_share == 1
+
+
 class MostBytes(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -165,6 +189,7 @@ def test_4_bits_are_computed_in_the_type_that_the_card_has(machine, precision, e
         ("--optimizer adamw8bit --procs 2 --strategy fsdp", "does not go with"),
         ("--memory-limit 0", "above 0"),
         ("--set layers=100000", "the limit is 512"),
+        ("--set layers=-1", "the least is 1"),
         ("--set width=1000000", "the limit is 32,768"),
     ],
 )

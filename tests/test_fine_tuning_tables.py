@@ -75,6 +75,27 @@ def test_an_unknown_column_that_tells_rows_apart_keeps_them_apart(imported, cli,
     assert cli("import", "table.csv", "--json").rows == []
 
 
+def test_words_keep_rows_of_different_cards_apart_and_a_named_setting_always_counts(cli, tmp_path):
+    rows = [
+        "Model,GPU,Batch,Samples/s,Kernels,Method,Packing",
+        "GPT2,RTX 4090,8,9,own,QLoRA,no",
+        "GPT2,RTX 3090,8,5,plain,QLoRA,no",
+    ]
+    (tmp_path / "table.csv").write_text("\n".join(rows))
+    variants = [row["variant"] for row in cli("import", "table.csv", "--json").rows]
+    assert variants == ["Method=QLoRA Kernels=own", "Method=QLoRA Kernels=plain"]
+
+
+def test_cells_as_people_write_them(imported):
+    result = imported(
+        "Batch,Seq,AMP,Accumulate grad batches,Tokens/s,Colour", "8,1k,bf16,2,120k,red", "64,1k,bf16,2,OOM,red"
+    )
+    fast, failed = result.rows
+    assert (fast["precision"], fast["accumulation"], fast["tokens_per_s"]) == ("bf16", 2, pytest.approx(120_000))
+    assert failed["status"] == "oom" and "Not read: Colour." in result.err
+    assert imported("Batch,bf16,fp16,Samples/s", "8,False,True,10").row["precision"] == "fp16"
+
+
 def test_it_leaves_rows_alone_that_differ_already(imported):
     assert [row["variant"] for row in imported("Batch,Samples/s,Utilisation", "8,100,33", "16,120,51").rows] == [
         None

@@ -101,6 +101,11 @@ def test_a_card_with_too_little_training_is_estimated_and_says_so(tracked):
     assert tracked[1]["stock"].ratio("NVIDIA H200", "Tesla P40").value == pytest.approx(9.2, abs=0.1)
     assert found["NVIDIA H200"].is_estimated and not tracked[1]["stock"].is_estimated("NVIDIA H200", "Tesla P40")
     for ranking in tracked[1].values():
+        widths = {True: [], False: []}
+        for place in ranking.places():
+            if place.basis == "estimated" or not place.is_estimated:
+                widths[place.is_estimated].append(place.index.high / place.index.value)
+        assert min(widths[True]) > max(widths[False])
         for family in (["3090 Ti", "3090", "3080", "3070", "3060"], ["4090", "4080", "4070", "4060"]):
             names = [f"NVIDIA GeForce RTX {number}" for number in family]
             assert [name for name in ranking.cards if name in names] == names

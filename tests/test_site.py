@@ -98,7 +98,11 @@ def test_it_opens_on_the_visitors_job_and_answers_with_cards_and_their_cost(page
     expect(small.locator("output")).to_have_text(f"~{100 / speed:.3f} per million tokens")
     page.get_by_label("Order").select_option("cost")
     expect(page.locator("#answers li").first).to_contain_text("RTX 3060")
-    back(page), back(page)
+    page.get_by_label("Price per hour of the H200").fill("$0.01")
+    page.keyboard.press("Enter")
+    expect(page.locator("#answers li").first).to_contain_text("H200")
+    expect(page.get_by_label("Price per hour of the H200")).to_be_focused()
+    back(page), back(page), back(page)
     expect(small.get_by_role("textbox")).to_have_value("")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
@@ -174,6 +178,15 @@ def test_search_takes_whole_names_and_everyday_words(page):
     assert found("2 devices", "result.devices") == found("2 GPUs", "result.devices") == {2}
     assert found("4090 training", "result.card + result.mode") == {"NVIDIA GeForce RTX 4090train"}
     assert found("resnet50 batch 64", "result.batch") == found("ResNet-50 at batch size 64", "result.batch") == {64}
+    assert found("rtx 4090 24gb") == {"NVIDIA GeForce RTX 4090"} and found("h100 sxm") == {"NVIDIA H100 80GB HBM3"}
+    assert found("bs%3D64 multi-gpu mixed precision", "result.batch") == {64}
+    for query, link in {
+        "4090 vs 3090": "Compare RTX 4090 and RTX 3090",
+        "sdxl": "LoRA of SDXL",
+        "qlora 8b": "QLoRA of 8B",
+    }.items():
+        found(query)
+        expect(page.locator("#found-cards a")).to_have_text([link])
     assert "ResNet18" in found("resn", "result.model") and found("llama fine-tuning", "result.model")
 
 

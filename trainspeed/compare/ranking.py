@@ -144,9 +144,9 @@ class _Fit:
         freedom = int(has.sum()) - len(cases) - len(linked) + 1
         self._reach = t_critical(min(freedom, 200)) * math.sqrt(strays / freedom) if freedom else math.nan
 
-    def reach(self, first: str, second: str) -> float:
-        """Of the interval of their terms' difference."""
-        a, b = self.position[first], self.position[second]
+    def reach(self, first: str, second: str | None = None) -> float:
+        """Of the interval of their terms' difference. Without a second card, against the group's first."""
+        a, b = self.position[first], self.position[second] if second else 0
         variance = self._spread[a, a] + self._spread[b, b] - 2 * self._spread[a, b]
         return self._reach * math.sqrt(max(0, variance))
 
@@ -197,7 +197,10 @@ class Ranking:
         self._estimated = estimated.keys() - solid
         misses = {name: self._terms[name] - math.log(estimated[name].value) for name in solid & estimated.keys()}
         self._terms |= {name: math.log(estimated[name].value) + _like_its_kin(name, misses) for name in self._estimated}
-        self._reaches |= {name: reaches[name] for name in self._estimated}
+        # An estimate is placed among the measured cards, and so is never surer than they are.
+        measured = (self._fits[name].reach(device_key(name)) for name in misses)
+        widest = max((reach for reach in measured if not math.isnan(reach)), default=0)
+        self._reaches |= {name: math.hypot(reaches[name], widest) for name in self._estimated}
 
     def is_estimated(self, name: str, other: str) -> bool:
         """Whether their ratio rests on an estimate."""

@@ -26,3 +26,7 @@ def check(settings: Mapping[str, Any], source: str) -> None:
         numbers = value if isinstance(value, list | tuple) else [value]
         if limit and any(isinstance(number, int | float) and number > limit for number in numbers):
             raise InputError(f"{source} has {key}={value}, and the limit is {limit:,}.")
+        # A config may say -1 for "none". A part may have no layers, but the model must.
+        least = 1 if re.fullmatch(r"(\w+\.)?(layers|n_layers?|num_hidden_layers)", key) else 0
+        if limit and source == "--set" and any(isinstance(number, int) and number < least for number in numbers):
+            raise InputError(f"--set has {key}={value}, and the least is {least}.")

@@ -3,8 +3,8 @@
 import copy
 import json
 import os
+import re
 import tempfile
-from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,15 @@ transformers = extras.load("transformers", "This model")
 DTYPES = {"float32": FP32.name, "bfloat16": BF16.name, "float16": FP16.name}
 DTYPES |= {name: name for name in DTYPES.values()}
 DTYPE_KEYS = ("dtype", "torch_dtype")
+# The names of the number of layers, and of the lists with an item for each.
+LAYERS, BY_LAYER = "num_hidden_layers", r"layer|block_type|pattern"
+# We set these ourselves, from the options named here.
+OURS = {
+    "num_labels": "--num-classes",
+    "id2label": "--num-classes",
+    "use_cache": "--mode",
+    "quantization_config": "--weight-dtype",
+}
 # QLoRA's settings, which are ours, and beside each what a config means by leaving it out.
 QLORA = {
     "quant_method": ("bitsandbytes", "bitsandbytes"),
@@ -104,7 +113,10 @@ def _at(config: Any, path: list[str]) -> Any:
 def _paths(config: Any, key: str) -> list[list[str]]:
     """Where a setting stands. A plain name also reaches the language model of a multimodal config."""
     found = []
-    for *parents, name in (key.split("."), ["text_config", *key.split(".")]):
+    if option := OURS.get(key.removeprefix("text_config.").partition(".")[0]):
+        raise InputError(f"--set {key} would have no effect, as {option} decides that.")
+    places = [[*outer, *key.split(".")] for outer in ([], ["text_config"])]
+    for *parents, name in (*places, *([*place[:-1], "rope_parameters", place[-1]] for place in places)):
         if (owner := _at(config, parents)) is not None and _has(owner, name):
             found.append([*parents, getattr(owner, "attribute_map", {}).get(name, name)])
     if not found:
@@ -122,33 +134,31 @@ def _section(written: dict[str, Any], config: Any, parents: list[str]) -> dict[s
     return written
 
 
-def _lists_by_layer(written: dict[str, Any], config: Any, parents: list[str]) -> Iterator[tuple[str, bool]]:
-    """The lists in that part with an item for each layer, and whether the config would derive the same one."""
-    owner = _at(config, parents)
-    for name, value in list(_section(written, config, parents).items()):
-        is_by_layer = isinstance(value, list) and len(value) == getattr(owner, "num_hidden_layers", None)
-        if is_by_layer and any(word in name for word in ("layer", "block_type", "pattern")):
-            without = copy.deepcopy(written)
-            del _at(without, parents)[name]
-            yield name, _inner(_at(_built(without), parents), name) == value
+def _drop_derived(written: dict[str, Any], config: Any, parents: list[str]) -> None:
+    """A saved config also holds what was derived, such as each layer's type, which would then not follow a change."""
+    section, whole = _section(written, config, parents), _built(written).to_dict()
+    for name in [name for name, value in section.items() if isinstance(value, int | list)]:
+        value = section.pop(name)
+        try:
+            is_derived = _built(written).to_dict() | {"_name_or_path": ""} == whole | {"_name_or_path": ""}
+        except Exception:
+            is_derived = False
+        if not is_derived:
+            section[name] = value
 
 
 def _changed(written: dict[str, Any], config: Any, changes: dict[str, Any]) -> Any:
     """The changes go into the file, so that all that the config derives from them follows."""
     asked = [(key, path, value) for key, value in changes.items() for path in _paths(config, key)]
     written = copy.deepcopy(written)
-    lists = [
-        (list(parents), *found)
-        for parents in dict.fromkeys(tuple(path[:-1]) for _, path, _ in asked)
-        for found in _lists_by_layer(written, config, list(parents))
-    ]
-    for parents, name, is_derived in lists:
-        section, count = _at(written, parents), _paths(_at(config, parents), "num_hidden_layers")[0]
-        layers = next((value for _, path, value in asked if path == [*parents, *count]), None)
-        if is_derived:
-            del section[name]
-        elif isinstance(layers, int):  # Its pattern goes on.
-            section[name] = list(islice(cycle(section[name]), max(0, layers)))
+    for parents in dict.fromkeys(tuple(path[:-1]) for _, path, _ in asked):
+        _drop_derived(written, config, list(parents))
+    for _, (*outer, name), layers in asked:
+        owner = _at(config, outer)
+        if isinstance(layers, int) and name == getattr(owner, "attribute_map", {}).get(LAYERS, LAYERS):
+            for key, items in (section := _at(written, outer)).items():
+                if isinstance(items, list) and len(items) == _inner(owner, name) and re.search(BY_LAYER, key):
+                    section[key] = list(islice(cycle(items), layers))  # Its pattern goes on.
     for _, (*parents, name), value in asked:
         _section(written, config, parents)[name] = value
     config = _built(written)
@@ -193,6 +203,7 @@ def read(variant: str, changes: dict[str, Any]) -> tuple[Any, Weights]:
     # Taken out of the config, which would have transformers look for weights that are quantised already.
     parts = [config, config.get_text_config(decoder=True)]
     quantisation = [vars(part).pop("quantization_config", None) for part in parts]
+    quantisation.append(written.get("quantization") and {"quant_method": "mlx"})
     published = [
         _dtype(section.get(key)) for section in (written, written.get("text_config") or {}) for key in DTYPE_KEYS
     ]

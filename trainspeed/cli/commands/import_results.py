@@ -36,6 +36,8 @@ def main(args: argparse.Namespace) -> int:
             say(f"Skipped: {report.skipped}.")
         elif len(reports) <= MOST_LISTED:
             say(f"{report.path}: {len(report.added):,} new, {report.known:,} already there")
+        if unread := dict.fromkeys(name for run in report.added for name in run.details.get("unread_columns", [])):
+            say(f"Not read: {', '.join(map(str, unread))}. docs/importing.md lists the columns that are.")
         if unnamed := intake.without_device(report):
             say(f"{report.path} names no device for {count(unnamed, 'run')}, which are `unknown` and unranked.")
             say("To name it: `forget --device unknown`, then import again with --device.")

@@ -10,7 +10,7 @@ from trainspeed.compare.cards import Card
 from trainspeed.compare.estimates import CardEstimate, Estimator
 from trainspeed.compare.pooling import POOL_COLUMNS
 from trainspeed.errors import InputError
-from trainspeed.jobs.estimating.questions import Questions
+from trainspeed.jobs.estimating.questions import Questions, runnable
 from trainspeed.jobs.estimating.recipes import Recipes
 from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.observer import SILENT, Observer
@@ -77,6 +77,10 @@ class Job:
 
 def _on_card(entry: Entry, fit: bool, recipes: Recipes) -> CardEstimate:
     config, card, estimator = entry.config, recipes.card, recipes.estimator
+    if fit and not (card.memory_bytes or config.memory_limit):
+        raise InputError(
+            f"The {card.name} shares the machine's memory; for --fit, say how much with --memory-limit GIB."
+        )
     if fit:
         config = recipes.fastest(config, open_batch=not entry.has_batch)
     asked = recipes.questions.ask(config, card)
@@ -87,7 +91,7 @@ def _on_card(entry: Entry, fit: bool, recipes: Recipes) -> CardEstimate:
     chosen = {name: value for name, value in vars(config).items() if value != getattr(entry.config, name)}
     return replace(
         found,
-        command=command.of_config(config),
+        command=command.of_config(runnable(config, card)),
         chosen={"batch_size": config.batch_size} | chosen if fit else {},
         remedy=recipes.remedy(config, asked) if found.fits is False else None,
     )

@@ -42,6 +42,8 @@ def _lora(model: str, weight_dtype: str) -> dict[str, Any]:
 
 _IMAGES, _SCRATCH, _DIFFUSION = "An image model", "A language model from scratch", "A diffusion LoRA"
 _SIZES = {"3B": "Llama_3B", "8B": "Llama_8B", "14B": "Qwen3_14B", "32B": "Qwen3_32B", "70B": "Llama_70B"}
+# Without it most cards take a single image, and then their CPUs would be compared.
+_BUSY = {"checkpointing": True}
 # By the name in the page's links.
 TASKS = {
     "resnet": Task(_IMAGES, "ResNet50, stock", {"model": "ResNet50", "batch_size": 64}),
@@ -51,10 +53,10 @@ TASKS = {
     "llama-1b": Task(_SCRATCH, "Llama 1B, tuned", {"model": "Llama_1B", "batch_size": 8, "fast": True}),
     **{f"lora-{size}": Task("A LoRA", f"LoRA of {size}", _lora(name, BF16.name)) for size, name in _SIZES.items()},
     **{f"qlora-{size}": Task("A QLoRA", f"QLoRA of {size}", _lora(name, NF4)) for size, name in _SIZES.items()},
-    "sd15": Task(_DIFFUSION, "LoRA of SD 1.5", _lora("SD15", BF16.name) | {"batch_size": 16}),
-    "sdxl": Task(_DIFFUSION, "LoRA of SDXL", _lora("SDXL", BF16.name)),
-    "flux": Task(_DIFFUSION, "LoRA of Flux", _lora("Flux", BF16.name)),
-    "flux-nf4": Task(_DIFFUSION, "QLoRA of Flux", _lora("Flux", NF4)),
+    "sd15": Task(_DIFFUSION, "LoRA of SD 1.5", _lora("SD15", BF16.name) | _BUSY | {"batch_size": 16}),
+    "sdxl": Task(_DIFFUSION, "LoRA of SDXL", _lora("SDXL", BF16.name) | _BUSY),
+    "flux": Task(_DIFFUSION, "LoRA of Flux", _lora("Flux", BF16.name) | _BUSY),
+    "flux-nf4": Task(_DIFFUSION, "QLoRA of Flux", _lora("Flux", NF4) | _BUSY),
 }
 # The job whose estimate places a card in each ranking.
 YARDSTICKS = {
@@ -70,7 +72,7 @@ def _half(card: Card) -> str:
 
 @cache
 def _config(task: str, half: str, checkpointing: bool | None) -> Config:
-    config = Config(**TASKS[task].settings, checkpointing=checkpointing)
+    config = Config(**{"checkpointing": checkpointing, **TASKS[task].settings})
     return replace(config, weight_dtype=half) if config.weight_dtype == BF16.name else config
 
 

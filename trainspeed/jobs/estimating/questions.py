@@ -29,6 +29,11 @@ def machine_with(card: Card) -> Machine:
     return Machine(Device(card.driver_name, kind, card.memory_bytes, half=half, has_tf32=has_tf32, has_fp8=has_fp8))
 
 
+def runnable(config: Config, card: Card) -> Config:
+    """For a Mac, --memory-limit says how much memory it has. No run can be held to that there."""
+    return config if machine_with(card).device.type == "cuda" else replace(config, memory_limit=None)
+
+
 class Questions:
     """About one model, under any recipe."""
 
@@ -81,10 +86,12 @@ class Questions:
         return asked._replace(settings={**asked.settings, **columns})
 
     def _planned(self, config: Config, card: Card) -> Question:
-        model, machine = config.resolved_model(), machine_with(card)
+        model, machine, limit = config.resolved_model(), machine_with(card), config.memory_limit
+        config = runnable(config, card)
         found = self._footprints(config, bool(Planner(model, machine).decide(config).recipe.arithmetic.autocast))
         planner = Planner(model, machine, found.counts)
         settings = planner.as_run(planner.decide(config)).settings()
+        settings["memory_limit_bytes"] = limit and round(limit * 2**30)
         needed = PRECISIONS[settings["precision"]].peak
         if needed not in (*card.tflops, FP32.peak, TF32.peak, FP16.peak):
             remedy = "--precision fp16, or --fast" if config.precision else "--fit, or another --weight-dtype"

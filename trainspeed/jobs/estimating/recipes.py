@@ -71,10 +71,10 @@ class Recipes:
                     continue
 
     def _batches(self, asked: Question, is_open: bool) -> list[int]:
-        """Those that fit and are worth trying. Where the memory is unknown, the batch stays as it is."""
-        given, largest = asked.settings["batch_size"], self.estimator.largest_batch(asked, self.card)
-        if largest is None or not is_open:
-            return [given] if largest is None or given <= largest else []
+        """Those that fit and are worth trying."""
+        given, largest = asked.settings["batch_size"], self.estimator.largest_batch(asked, self.card) or 0
+        if not is_open:
+            return [given] if given <= largest else []
         batches = {largest, *(2**power for power in range(largest.bit_length()))}
         return sorted(batch for batch in batches if batch >= asked.least_batch)
 

@@ -155,6 +155,10 @@ class Planner:
         # A user's file may also quantise its model by itself.
         if weight_dtype == NF4 and (model.weight_dtype or not model.is_users):
             model = replace(model, compute_dtype=self._compute_dtype(precision))
+        # A config's type gives way to autocast's, as people load their frozen weights in the one that they train in.
+        is_configs = model.lora and not (model.weight_dtype or model.is_users or "dtype" in (model.arguments or ""))
+        if is_configs and {weight_dtype, precision.name} == {BF16.name, FP16.name}:
+            model, weight_dtype = replace(model, weight_dtype=precision.name), precision.name
         return Workload(
             model,
             config.mode,

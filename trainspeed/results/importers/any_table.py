@@ -39,7 +39,7 @@ _SPEEDS = ("throughput", "tokens_per_s", "tokens_per_s_each", "steps_per_s", *_T
 _BATCHES = ("batch_per_device", "batch_size", "global_batch")
 _TIME = ["- avg average mean median", "step_time time_per_step time_each_step iteration_time batch_time time"]
 _HEADERS = {
-    "model": _spellings(" ".join(MODEL_HEADERS), "- name"),
+    "model": _spellings(" ".join(MODEL_HEADERS), "- name name_or_path id"),
     "device": _spellings("device gpu card graphics_card accelerator hardware", "- name model type"),
     "batch_size": _spellings("batch batch_size bs minibatch minibatch_size"),
     "batch_per_device": _spellings("batch batch_size bs", "per -", "gpu device")
@@ -47,7 +47,8 @@ _HEADERS = {
     + _spellings("micro local", "batch batch_size bs")
     + _spellings("mbs"),
     "global_batch": _spellings("global total effective", "- train", "batch batch_size bs") + _spellings("gbs"),
-    "accumulation": _spellings("- gradient grad", "accumulation accum", "- steps") + _spellings("gas ga grad_acc"),
+    "accumulation": _spellings("- gradient grad", "accumulation accum accumulate", "- steps batches grad_batches")
+    + _spellings("gas ga grad_acc"),
     "input_size": _spellings("input_size image_size img_size resolution", "- px"),
     "length": _spellings("- max", "seq sequence source context ctx cutoff", "len length", "- tokens")
     + _spellings("seq max_length max_len block_size context tokens_per_sample"),
@@ -58,6 +59,7 @@ _HEADERS = {
     "optimizer": _spellings("optimizer optimiser optim"),
     "precision": _spellings("precision dtype data_type"),
     "amp": _spellings("amp mixed_precision autocast"),
+    **{name: [name] for name in (BF16.name, FP16.name)},
     "epochs": _spellings("- num", "epochs steps iterations iters"),
     "mode": ["mode", "phase"],
     "framework": ["framework"],
@@ -127,6 +129,15 @@ def _batch(record: Record, world_size: int) -> tuple[int, int]:
     return each, accumulation
 
 
+def _precision(record: Record) -> str | None:
+    """Named, or as yes and no under AMP or under Trainer's `bf16` and `fp16`."""
+    if named := precision_of(record) or next(filter(record.truth, (BF16.name, FP16.name)), None):
+        return named
+    if (amp := precision_name(record.text("amp") or "")) in (BF16.name, FP16.name):
+        return amp
+    return {True: FP16.name, False: FP32.name, None: None}[record.truth("amp")]
+
+
 def _weight_dtype(record: Record) -> str | None:
     if (text := record.text("weight_dtype")) and precision_name(text) not in WEIGHT_DTYPES:
         raise record.error(f"the weights' type must be one of {', '.join(WEIGHT_DTYPES)}, not {text[:40]!r}")
@@ -137,9 +148,13 @@ def _with_speed(run: Run, record: Record) -> Run:
     """A step is an update, with all its accumulated batches, as in transformers' Trainer."""
     present = [name for name in _SPEEDS if name in record.cells]
     column = next(filter(record.text, present), present[0])
+    if fold(record.text(column) or "") in ("oom", "outofmemory", "cudaoom"):
+        return replace(run, status="oom", error="Out of memory.")
     if column in _TIMES:
         return summary.with_rates(replace(run, step_time_s=_step_time(record, column)))
-    speed = record.positive(column)
+    if thousands := re.fullmatch(r"(.*\d) ?[kK]", record.text(column) or ""):
+        record.cells[column] = thousands[1]
+    speed = record.positive(column) * (1000 if thousands else 1)
     if column.startswith("tokens"):
         if not (length := run.input_size):
             raise record.error("tokens/s needs the length of a sequence; add a column `Sequence length`")
@@ -174,7 +189,7 @@ def _row(record: Record) -> Iterator[Run]:
         checkpointing=record.truth("checkpointing"),
         weight_dtype=_weight_dtype(record),
         optimizer=fold(record.text("optimizer") or "")[:40] or None,
-        precision=precision_of(record) or {True: FP16.name, False: FP32.name, None: None}[record.truth("amp")],
+        precision=_precision(record),
         compile=record.truth("compile"),
         channels_last=record.truth("channels_last"),
         world_size=world_size,

@@ -162,7 +162,8 @@ def read(source: Source, table_formats: Sequence[TableFormat] = FORMATS) -> list
     runs = []
     for table_format, records in tables:
         converted = [(record, run) for record in records for run in table_format.convert(record)]
-        runs += (
-            [run for _, run in converted] if table_format is exports.FORMAT else unknown_columns.kept_apart(converted)
-        )
+        if table_format is exports.FORMAT:
+            runs += [run for _, run in converted]
+        else:
+            runs += unknown_columns.kept_apart(converted, notes_the_rest=table_format.has_common_words)
     return runs

@@ -18,8 +18,12 @@ NO_SETTING = re.compile(
     r"(peak|max|gpu|train|training|final|total|avg|mean)*"
     r"(runtime|duration|loss|accuracy|acc|memory|mem|vram|power|cost|mfu|tflops|speedup|efficiency)"
     r"(s|sec|min|h|gb|gib|mb|mib|w|usd|used|allocated)*"
-    r"|no|id|index|unnamed\d*|run|trial|repeat|seed|date|timestamp|user|author|contributor|by|link|url|"
+    r"|no|id|index|unnamed\d*|run|trial|repeat|seed|date|timestamp|user|author|contributor|by|link|url"
+    r"|cpu|os|driver|cuda|vendor|maker|epochs?|"
 )
+# These change the training whatever their other rows say, although we cannot tell how.
+SETTING = re.compile(r"method|quant|[48]bit|bits|peft|lora|adapter|finetun|zero|deepspeed|fsdp|offload|accum|packing")
+OFF = ("", "-", "no", "none", "false", "off", "0", "n/a")
 LONGEST_VALUE = 40
 
 
@@ -27,20 +31,22 @@ def _value(record: Record, header: str) -> str:
     return " ".join(record.others.get(header, "").split())
 
 
-def _telling(rows: Sequence[tuple[Record, Run]]) -> list[str]:
+def _telling(rows: Sequence[tuple[Record, Run]], unknown: Sequence[str]) -> list[str]:
     """The fewest that will do. One with few values is likelier a setting than one with a value for each row."""
-    headers = dict.fromkeys(header for record, _ in rows for header in record.others)
-    # A header in another script folds to nothing, as an empty one does.
-    unknown = [h for h in headers if not NO_SETTING.fullmatch(fold(h)) or (not fold(h) and not h.isascii())]
     values = {header: [_value(record, header) for record, _ in rows] for header in unknown}
-    if not (varying := [header for header in unknown if len(set(values[header])) > 1]):
-        return []
-    cases: list[object] = [comparison_key(run.row()) for _, run in rows]
-    telling: list[str] = []
+    telling = [header for header in unknown if SETTING.search(fold(header))]
+    if not (varying := [header for header in unknown if header not in telling and len(set(values[header])) > 1]):
+        return telling
+    keys = [comparison_key(run.row()) for _, run in rows]
     for header in sorted(varying, key=lambda header: len(set(values[header]))):
-        finer: list[object] = list(zip(cases, values[header], strict=True))
-        if len(set(finer)) > len(set(cases)):
-            cases, telling = finer, [*telling, header]
+        # Numbers that differ between cards are mostly results. Words that do would have unlike rows compared.
+        are_numbers = all(re.fullmatch(r"[\d.,%\s-]*", value) for value in values[header])
+        cases = [
+            (key if are_numbers else key.case(), *(values[each][index] for each in telling))
+            for index, key in enumerate(keys)
+        ]
+        if len(set(zip(cases, values[header], strict=True))) > len(set(cases)):
+            telling.append(header)
     return telling
 
 
@@ -49,11 +55,22 @@ def _short(text: str) -> str:
     return text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}… {zlib.crc32(text.encode()):08x}"
 
 
-def kept_apart(rows: Sequence[tuple[Record, Run]]) -> list[Run]:
-    """The runs of one table, with such columns in their `variant`."""
-    if not (telling := _telling(rows)):
+def _variant(record: Record, headers: Sequence[str]) -> str | None:
+    """A named setting that is off is the usual case."""
+    values = {header: _value(record, header) for header in headers}
+    given = {
+        h: value for h, value in values.items() if value and not (SETTING.search(fold(h)) and value.casefold() in OFF)
+    }
+    return " ".join(f"{_short(header)}={_short(value)}" for header, value in given.items()) or None
+
+
+def kept_apart(rows: Sequence[tuple[Record, Run]], notes_the_rest: bool) -> list[Run]:
+    """The runs of one table, with such columns in their `variant`, and the names of the others in their details."""
+    headers = dict.fromkeys(header for record, _ in rows for header in record.others)
+    # A header in another script folds to nothing, as an empty one does.
+    unknown = [h for h in headers if not NO_SETTING.fullmatch(fold(h)) or (not fold(h) and not h.isascii())]
+    telling = _telling(rows, unknown)
+    unread = [_short(header) for header in unknown if header not in telling] if notes_the_rest else []
+    if not (telling or unread):
         return [run for _, run in rows]
-    return [
-        replace(run, variant=" ".join(f"{_short(header)}={_short(_value(record, header))}" for header in telling))
-        for record, run in rows
-    ]
+    return [replace(run, variant=_variant(record, telling)).with_details(unread_columns=unread) for record, run in rows]

@@ -103,7 +103,15 @@ class Backend(backend.Backend, LoaderRequests):
         return replace(counts, setup=setup, imports=imports)
 
     def find_footprint(self, request: protocol.FindFootprint) -> protocol.Footprints:
-        return footprint.find_footprint(request, self.inspect(request.inspect))
+        try:
+            return footprint.find_footprint(request, self.inspect(request.inspect))
+        except Exception as error:
+            if not faults.is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"There is no estimate for {request.inspect.model.name}: it must really run to be followed, and this "
+                "machine has too little memory for that. Try fewer layers with --set."
+            ) from error
 
     def probe(self, request: protocol.Probe) -> protocol.Probed:
         return probe.probe(self.device, request.seconds)

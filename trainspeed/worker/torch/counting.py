@@ -23,7 +23,7 @@ from trainspeed.errors import InputError
 from trainspeed.protocol import Counts, Inspect, Setup
 from trainspeed.spec.registry import IMAGE_SIDE, SEQUENCE
 from trainspeed.worker import faults
-from trainspeed.worker.torch import batches, optimizers, precision, switches
+from trainspeed.worker.torch import batches, lora, optimizers, precision, switches
 from trainspeed.worker.torch.flop_counter import FlopCounter
 from trainspeed.worker.torch.model_file import ModelFile
 from trainspeed.worker.torch.shapes_only import META, shapes_only, tensors_in
@@ -81,6 +81,7 @@ class Trial:
         self.inputs, self.target = file.batch(samples, size, request.num_classes, device)
         self._values_per_channel: list[int] = []
         self._autocast: dict[str, str] = {}
+        self._called: set[nn.Module] = set()
         self._hooks: list[RemovableHandle] = []
 
     def watch_layers(self) -> None:
@@ -89,12 +90,13 @@ class Trial:
                 layer.eval()  # so that one sample can pass
                 self._hooks.append(layer.register_forward_pre_hook(self._note_batch_norm))
             elif isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
-                self._hooks.append(layer.register_forward_pre_hook(self._note_autocast))
+                self._hooks.append(layer.register_forward_pre_hook(self._note_call))
 
     def _note_batch_norm(self, layer: nn.Module, arguments: Any) -> None:
         self._values_per_channel.append(arguments[0].numel() // arguments[0].shape[1])
 
-    def _note_autocast(self, layer: nn.Module, arguments: Any) -> None:
+    def _note_call(self, layer: nn.Module, arguments: Any) -> None:
+        self._called.add(layer)
         for kind in filter(torch.is_autocast_enabled, ("cuda", "cpu")):
             if (name := precision.NAMES[torch.get_autocast_dtype(kind)]) in ("fp16", "bf16"):
                 self._autocast[kind] = name
@@ -125,6 +127,8 @@ class Trial:
         tokens = _tokens(inputs, self.target) if file.unit in (None, SEQUENCE) else None
         unit = SEQUENCE if tokens else file.unit
         first = next(iter(batches.tensors(inputs)), torch.empty(0))
+        idle = sum(weight.numel() for weight in lora.never_run(self.model, self._called)) if self._called else 0
+        notes = [f"{idle:,} of the adapters' weights never train, as the model reads their layers' weights directly"]
         return Counts(
             self.size,
             params=sum(map(precision.numbers_in, weights)),
@@ -136,7 +140,7 @@ class Trial:
             has_own_optimizer=file.make_optimizer is not None,
             idle_switches=switches.idle(self.model),
             setup=Setup(self._optimizer_name()),
-            trainable_params=sum(weight.numel() for weight in weights if weight.requires_grad),
+            trainable_params=sum(weight.numel() for weight in weights if weight.requires_grad) - idle,
             weight_dtype=precision.weight_dtype(weights),
             tokens_per_sample=(tokens // self.samples if tokens else self.size) if unit == SEQUENCE else None,
             input_form=batches.form(inputs),
@@ -147,7 +151,7 @@ class Trial:
             has_fixed_shapes=file.has_fixed_shapes,
             own_autocast=self._autocast,
             compute_dtype=file.configs_compute_dtype,
-            notes=file.notes,
+            notes=file.notes + notes if idle else file.notes,
         )
 
     def _optimizer_name(self) -> str | None:

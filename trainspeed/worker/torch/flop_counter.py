@@ -99,12 +99,18 @@ class Trace(NamedTuple):
 
 
 def _is_square(tensor: Tensor) -> bool:
-    return tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2] > 1 and tensor.numel() > 0
+    """Or with one more column, as scores have beside an attention sink."""
+    return (
+        tensor.dim() > 1
+        and tensor.shape[-1] - tensor.shape[-2] in (0, 1)
+        and tensor.shape[-2] > 1
+        and tensor.numel() > 0
+    )
 
 
 def _visible(tensor: Tensor) -> Fraction:
     """Of a causal mask or a sliding window, by its values. In a causal one the diagonal counts half."""
-    if tensor.is_meta or tensor.requires_grad or tensor.layout != torch.strided:
+    if tensor.is_meta or tensor.requires_grad or tensor.layout != torch.strided or tensor.shape[-1] != tensor.shape[-2]:
         return ALL
     mask = tensor[(0,) * (tensor.dim() - 2)]
     allowed, hidden, side = mask[0, 0], mask[0, -1], len(mask)

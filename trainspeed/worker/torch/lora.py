@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trainspeed import extras
 from trainspeed.accelerate.checkpointing.blocks import repeated_blocks
 from trainspeed.errors import InputError
+from trainspeed.worker.torch import weight_readers
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -49,6 +50,8 @@ def _usable(model: nn.Module, idle: Sequence[str]) -> list[nn.Module]:
     for module in model.modules():  # These read their layers' weights without calling them.
         if isinstance(module, nn.MultiheadAttention) or type(module).__name__.startswith("ShiftedWindowAttention"):
             unused.update(module.children())
+        elif "Mamba" in type(module).__name__ or type(module).__name__.endswith("H1Mixer"):  # peft refuses these two.
+            unused.update(layer for name, layer in module.named_children() if name in ("out_proj", "conv1d"))
     layers: list[Any] = [m for m in model.modules() if (is_linear(m) or _is_convolution(m)) and m not in unused]
     return [layer for layer in layers if not nn.parameter.is_lazy(layer.weight) and _returns_a_tensor(layer)]
 
@@ -73,6 +76,13 @@ def _adapted(model: nn.Module, num_classes: int | None, idle: Sequence[str]) -> 
 def linear_layers(model: nn.Module, num_classes: int | None, idle: Sequence[str]) -> list[nn.Module]:
     """Those that get adapters."""
     return list(filter(is_linear, _adapted(model, num_classes, idle)))
+
+
+def never_run(model: nn.Module, called: Collection[nn.Module]) -> list[nn.Parameter]:
+    """The adapters of layers that a step did not call, because the model took their weights instead."""
+    adapted: list[Any] = [layer for layer in weight_readers.read_layers(model) if hasattr(layer, "lora_A")]
+    passed_over = [layer for layer in adapted if is_linear(layer.base_layer) and layer.base_layer not in called]
+    return [weight for layer in passed_over for weight in layer.parameters() if weight.requires_grad]
 
 
 def _pattern(model: nn.Module, layers: Collection[nn.Module]) -> str:

@@ -69,7 +69,11 @@ def _cast(tensor: torch.Tensor | None, dtype: torch.dtype) -> None:
 def cast_weights(model: nn.Module, name: str) -> None:
     """Other buffers, such as a table of rotary angles, need their precision and keep it."""
     statistics = [buffer for layer in model.modules() if isinstance(layer, _NormBase) for buffer in layer.buffers()]
-    for tensor in (*model.parameters(), *statistics):
+    # A spectral norm multiplies the weight by these vectors, under its older names and its newer ones.
+    vectors = [
+        buffer for path, buffer in model.named_buffers() if path.endswith(("weight_u", "weight_v", "._u", "._v"))
+    ]
+    for tensor in (*model.parameters(), *statistics, *vectors):
         _cast(tensor, DTYPES[name])
 
 

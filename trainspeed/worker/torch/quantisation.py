@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from trainspeed import extras
 from trainspeed.errors import InputError
 from trainspeed.worker import faults
-from trainspeed.worker.torch import precision
+from trainspeed.worker.torch import precision, weight_readers
 
 OPTION = "--weight-dtype nf4"
 # The classes that compute a plain product and no more. A 4-bit layer in place of any other would drop its code.
@@ -79,14 +79,13 @@ def quantise(
     model: Any, layers: Sequence[nn.Module], unquantised: Sequence[str], dtype: str, device: torch.device
 ) -> list[str]:
     """Of `layers`, those that allow it and that `unquantised` does not name. Returns what the user should know."""
-    # transformers' list of the layers that need more range, such as T5's last ones in each block.
-    kept = [*unquantised, *(getattr(model, "_keep_in_fp32_modules", None) or [])]
+    layers = list(set(layers) - weight_readers.read_layers(model))  # Such code would get packed bytes.
     owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     chosen, replaced = {layer for layer in layers if _can_replace(layer, owners)}, dict[nn.Module, nn.Module]()
     if device.type == "cuda":
         torch.cuda.empty_cache()  # Small weights would pin the large blocks that building has left.
     for name, layer in list(model.named_modules(remove_duplicate=False)):
-        if layer in chosen and not any(f".{part}." in f".{name}." for part in kept):
+        if layer in chosen and not any(f".{part}." in f".{name}." for part in unquantised):
             if layer not in replaced:
                 replaced[layer] = _in_4_bits(layer, precision.DTYPES[dtype], device)
                 layer.weight = None  # Frees it, if it has values.
@@ -105,4 +104,6 @@ def quantise(
     model.is_loaded_in_4bit = True  # peft goes by this.
     weights = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
     left = sum(w.numel() for w in weights if not precision.is_quantised(w)) / sum(map(precision.numbers_in, weights))
-    return [f"{left:.0%} of the weights stay in {dtype}, as only linear layers are quantised"] if left > 0.5 else []
+    return (
+        [f"{left:.0%} of the weights stay in {dtype}, as only plain linear layers are quantised"] if left > 0.5 else []
+    )

@@ -112,6 +112,24 @@ class _Placement(TorchDispatchMode):
 
 
 @contextlib.contextmanager
+def _allowing_autocast() -> Iterator[None]:
+    """Models turn autocast off for their tensors' type of device, and it raises if that is meta."""
+    plain = torch.autocast.__init__
+
+    def tolerant(context: Any, device_type: str, *arguments: Any, **keywords: Any) -> None:
+        if device_type == META.type:
+            plain(context, CPU.type, enabled=False)
+        else:
+            plain(context, device_type, *arguments, **keywords)
+
+    torch.autocast.__init__ = tolerant  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        torch.autocast.__init__ = plain  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
 def shapes_only() -> Iterator[None]:
-    with _Shortcuts(), _Placement():
+    with _Shortcuts(), _Placement(), _allowing_autocast():
         yield

@@ -22,7 +22,7 @@ function prices() {
 }
 
 function costOf(job, answer) {
-  const price = Number(prices().get(answer.device)?.replace(",", "."));
+  const price = Number(prices().get(answer.device)?.replace(",", ".").replace(/[\p{Sc}\s]/gu, ""));
   return price > 0 && Number.isFinite(price) ? (price / 3600 / answer.speed) * (job.isDiffusion ? 1e3 : 1e6) : null;
 }
 
@@ -30,6 +30,14 @@ function costText(job, answer) {
   const cost = costOf(job, answer);
   if (cost === null) return prices().get(answer.device) ? "Type a number above 0" : "";
   return `${mark(answer)}${rough(cost)} per ${job.isDiffusion ? "1,000" : "million"} ${job.unit}`;
+}
+
+function reorder() {
+  const had = document.activeElement;
+  if (view() !== "jobs" || had.matches("#answers a:active")) return;
+  drawJobs();
+  const isTwin = (each) => (each.ariaLabel ?? each.href) === (had.ariaLabel ?? had.href);
+  if (!had.isConnected) [...byId("answers").querySelectorAll("input, a")].find(isTwin)?.focus();
 }
 
 function priceBox(job, answer) {
@@ -40,8 +48,10 @@ function priceBox(job, answer) {
     change({ price: [...typed].filter(([, price]) => price).map((pair) => pair.join("=")) }, { typing: `price ${answer.device}`, redraw: false });
     cost.textContent = costText(job, answer);
   };
+  // Once the price stands, the card moves to its place.
+  const onchange = () => state.get("order") === "cost" && setTimeout(reorder);
   const properties = { inputMode: "decimal", placeholder: "Price per hour", ariaLabel: `Price per hour of the ${shortName(answer.device)}` };
-  return element("div", { className: "price" }, element("input", { ...properties, value: prices().get(answer.device) ?? "", oninput }), cost);
+  return element("div", { className: "price" }, element("input", { ...properties, value: prices().get(answer.device) ?? "", oninput, onchange }), cost);
 }
 
 function drawAnswer(job, answer, longest, baseline) {

@@ -51,6 +51,8 @@ function drawRanking() {
   byId("works").replaceChildren(...Object.keys(data.rankings).map(choice));
   const baseline = baselineOf(ranking);
   fillSelect(byId("ranking-baseline"), cardOptions(ranking.places.map((place) => place.device)), baseline);
+  const picked = cardName(state.get("baseline"));
+  const isMissing = picked && picked !== baseline;
   const pairs = ranking.places.map((place) => pairOf(ranking, place.device, baseline));
   const longest = Math.max(...pairs.map((pair) => Math.min(pair.high, 1.3 * pair.value)));
   const items = ranking.places.map((place, index) => {
@@ -61,11 +63,11 @@ function drawRanking() {
   });
   byId("ranking").replaceChildren(...items);
   byId("unit").textContent = items.length
-    ? `Speed at training ${ranking.title}; ${shortName(baseline)} = 1. Any two figures can be divided.`
+    ? `Speed at training ${ranking.title}; ${shortName(baseline)} = 1. Any two figures can be divided.${isMissing ? ` The ${shortName(picked)} has no place here, so it cannot be the baseline.` : ""}`
     : "No two cards share a like case of this kind yet. Results has every run.";
   const bases = Object.entries(data.bases).filter(([basis]) => ranking.places.some((place) => place.basis === basis));
   const legend = bases.map(([basis, meaning]) => `${LOOKS[basis]} (${basis}): ${meaning.replaceAll("`", "")}.`);
-  const method = "A line is the 95% interval of the average; one model can differ by far more. Like cases have the same model, batch, recipe and method, on one device, and are not host-bound. Inference never counts. Where no chain of like cases joins a card to the baseline, their ratio is estimated.";
+  const method = "A line is the 95% interval of the average; one model can differ by far more. Like cases have the same model, batch, recipe and method, on one device, and are not host-bound. Inference never counts. Where no chain of like cases joins a card to the baseline, their ratio is estimated. An estimated index is corrected by the most similar measured cards, so it can differ from the estimate for one job.";
   const others = Object.keys(data.cards).filter((name) => name !== "unknown" && !placeOf(ranking, name));
   byId("ranking-notes").replaceChildren(
     ...(items.length ? [element("p", {}, `${legend.join(" ")} ${method}`), ...disagreementNotes(ranking)] : []),

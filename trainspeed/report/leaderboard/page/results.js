@@ -86,8 +86,8 @@ function drawTable(matching) {
   byId("results").hidden = !shown.length;
   byId("more").hidden = matching.length <= shownRows();
   byId("count").textContent = countText(shown.length, matching);
-  const cards = view() === "results" ? matchingCards(state.get("q") ?? "") : [];
-  const links = cards.flatMap((name, index) => [index ? " · " : "What to expect of the ", link({ page: name }, shortName(name))]);
+  const found = view() === "results" ? suggestions(state.get("q") ?? "") : [];
+  const links = found.flatMap((each, index) => [index ? " · " : "What to expect: ", each]);
   byId("found-cards").replaceChildren(...links);
   COLUMNS.forEach((column, index) => {
     const order = state.has("descending") ? "descending" : "ascending";
