@@ -151,8 +151,8 @@ def _changed(written: dict[str, Any], config: Any, changes: dict[str, Any]) -> A
     """The changes go into the file, so that all that the config derives from them follows."""
     asked = [(key, path, value) for key, value in changes.items() for path in _paths(config, key)]
     written = copy.deepcopy(written)
-    for parents in dict.fromkeys(tuple(path[:-1]) for _, path, _ in asked):
-        _drop_derived(written, config, list(parents))
+    for place in dict.fromkeys(tuple(path[:-1]) for _, path, _ in asked):
+        _drop_derived(written, config, list(place))
     for _, (*outer, name), layers in asked:
         owner = _at(config, outer)
         if isinstance(layers, int) and name == getattr(owner, "attribute_map", {}).get(LAYERS, LAYERS):

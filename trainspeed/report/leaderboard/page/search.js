@@ -34,7 +34,7 @@ function namesIn(text) {
     for (const words of text.split(", ").map(wordsOf)) {
       for (const [start, word] of words.entries()) {
         for (let end = start + 1; end <= Math.min(words.length, start + LONGEST_NAME); end++) names.add(words.slice(start, end).join(""));
-        for (const part of word.match(/^(\p{L}{3,})(?:(\d\d+)|\d)$/u)?.slice(1) ?? []) names.add(part);
+        for (const part of word.match(/^(\p{L}{3,})(?:(\d\d+)|\d)$/u)?.slice(1).filter(Boolean) ?? []) names.add(part);
       }
     }
     namesByText.set(text, names);
