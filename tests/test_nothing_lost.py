@@ -139,7 +139,7 @@ def older_copy(tmp_path, monkeypatch):
 def test_an_older_tracked_database_does_not_double_the_published_figures(cli, older_copy):
     assert cli("import", older_copy, "--json").rows == []
     shutil.copy(older_copy, "results.db")
-    assert len(Store().rows({"source": ["published"]})) == 485
+    assert len(Store().rows({"source": ["published"]})) == 485 + 9  # Nine were added after that copy was made.
 
 
 def test_a_failed_export_leaves_the_old_file(cli, tmp_path, monkeypatch):
