@@ -122,3 +122,9 @@ def test_the_command_marks_estimates_stores_none_and_leaves_them_out_of_a_select
     assert len(chosen) > 1 and not any(row["is_estimated"] for row in chosen)
     scores = [run for run in before if run.method.startswith("gpu-insights")]
     assert scores and not any(run.throughput or run.step_time_s for run in scores)
+
+
+def test_the_leaderboard_and_estimate_give_one_figure(shipped):
+    (asked,) = trainspeed.estimate(model="ResNet50", batch_size=64, on="4090", db=shipped)
+    shown, _ = Guide(Store(shipped).rows()).answer("resnet", cards.find("4090"))
+    assert shown.throughput == pytest.approx(asked.throughput, rel=1e-6)

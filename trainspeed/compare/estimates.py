@@ -246,7 +246,8 @@ class Estimator:
         # Runs of a model that the tables do not cover can be used only with the footprint that was asked about.
         is_needed = self._lessons_for(asked).has_runs and not prediction.tabled(asked.settings)
         if (footprint := asked.footprint if is_needed else None) not in self._speeds:
-            self._speeds[footprint] = Speeds(self.figures, asked if footprint or self._for_one_model else None)
+            model = asked.settings["model"] if footprint or self._for_one_model else None
+            self._speeds[footprint] = Speeds(self.figures, asked if footprint else None, model)
         return self._speeds[footprint]
 
     def predicted(self, asked: Question, card: Card) -> tuple[Estimate, list[str]]:

@@ -200,18 +200,18 @@ def _was_held_back(row: Row) -> bool:
     return (row["device_busy_share"] or 1) < BUSY_ENOUGH
 
 
-def _useful(found: Sequence[Pool], asked: Question | None) -> list[Pool]:
-    """Of a very large database, the asked model's figures and then the latest."""
+def _useful(found: Sequence[Pool], model: str | None) -> list[Pool]:
+    """Of a very large database, that model's figures and then the latest."""
     found = [figure for figure in found if cards.of_row(figure.row) and figure.row["batch_size"]]
     found = [figure for figure in found if not _was_held_back(figure.row)]
-    model = asked and asked.settings["model"]
     found.sort(key=lambda figure: (figure.row["model"] == model, figure.row["created_at"] or ""), reverse=True)
     return found[:MOST_FIGURES]
 
 
 class Speeds:
-    def __init__(self, found: Sequence[Pool], asked: Question | None = None) -> None:
-        self.figures = _useful(found, asked)
+    def __init__(self, found: Sequence[Pool], asked: Question | None = None, model: str | None = None) -> None:
+        """Runs that are built like `asked` take its footprint. The figures of `model` are the last to be left out."""
+        self.figures = _useful(found, model)
         self.has_diffusion = any(registry.is_diffusion(figure.row["model"]) for figure in self.figures)
         effects, errors = [], []
         for figure in self.figures:
