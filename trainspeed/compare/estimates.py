@@ -14,7 +14,7 @@ from trainspeed.compare.cards import Card
 from trainspeed.compare.pooling import Pool, pool
 from trainspeed.compare.prediction import Question, Speeds
 from trainspeed.footprint import DIFFUSION
-from trainspeed.record import OWN_METHOD, Row, samples_per_step
+from trainspeed.record import OWN_METHOD, Row
 from trainspeed.spec.config import WHOLE_LIMITS
 from trainspeed.spec.precisions import NF4
 from trainspeed.spec.switches import SWITCHES
@@ -263,7 +263,7 @@ class Estimator:
             "probed": card.sources == "probe",
         }
         if host_s := min(roofline.host_seconds(asked.footprint, settings), self._lessons_for(asked).shortest_step_s):
-            issued = samples_per_step(settings["batch_size"], 1, settings["accumulation"]) / host_s
+            issued = prediction.samples_of(settings) / host_s
             doubts["host_bound"] = issued < value
             value, low, high = min(value, issued), min(low, issued / HOST_SPREAD), min(high, issued * HOST_SPREAD)
         return Estimate(value, low, high), [name for name in doubts if doubts[name]]
@@ -300,7 +300,7 @@ class Estimator:
             throughput_low=speed.low,
             throughput_high=speed.high,
             tokens_per_s=settings["tokens_per_sample"] and settings["tokens_per_sample"] * speed.value,
-            step_time_s=samples_per_step(settings["batch_size"], 1, settings["accumulation"]) / speed.value,
+            step_time_s=prediction.samples_of(settings) / speed.value,
             peak_memory_bytes=sum(parts.values()),
             memory_parts=parts,
             memory_basis=MEASURED if peak else ESTIMATED,

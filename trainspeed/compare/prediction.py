@@ -219,7 +219,7 @@ class Speeds:
             assert card
             parts = roofline.parts(known.footprint, card, figure.row)
             effects.append(_effects(known, card, parts))
-            errors.append(math.log(_samples(figure.row) / figure.throughput / sum(parts.values())))
+            errors.append(math.log(samples_of(figure.row) / figure.throughput / sum(parts.values())))
         self._columns = {effect: index for index, effect in enumerate(dict.fromkeys(e for own in effects for e in own))}
         # It has a row for each effect, and a column for each figure.
         self._design = numpy.zeros((len(self._columns), len(effects)))
@@ -237,10 +237,11 @@ class Speeds:
         rows, spreads = [self._columns[effect] for effect in seen], numpy.array([effects[effect] for effect in seen])
         explained = (spreads @ self._design[rows]) @ (spreads @ self._solved[rows])
         variance = sum(spread**2 for spread in effects.values()) + SPREADS["run"] ** 2 - explained
-        speed = _samples(asked.settings) / sum(parts.values()) / math.exp(spreads @ self._means[rows])
+        speed = samples_of(asked.settings) / sum(parts.values()) / math.exp(spreads @ self._means[rows])
         reach = math.exp(RANGE_IN_DEVIATIONS * math.sqrt(variance))
         return Estimate(speed, speed / reach, speed * reach)
 
 
-def _samples(row: Row) -> int:
+def samples_of(row: Row) -> int:
+    """In one step on one device."""
     return samples_per_step(row["batch_size"], 1, row["accumulation"])

@@ -221,8 +221,10 @@ class Ranking:
         return self._fits[name].direct(device_key(name), device_key(other)) if name in self._fits else None
 
     def _basis(self, name: str) -> str:
-        if name in self._estimated or len(own := self._own[name]) < ENOUGH_CASES:
-            return "estimated" if name in self._estimated else "thin"
+        if name in self._estimated:
+            return "estimated"
+        if len(own := self._own[name]) < ENOUGH_CASES:
+            return "thin"
         return "measured" if any(row["method"] == OWN_METHOD for figure in own for row in figure.rows) else "outside"
 
     def _disagreements(self, name: str) -> dict[str, float]:

@@ -56,8 +56,10 @@ def _product_unit(card: Card, settings: Settings) -> str:
     return FP32.peak if settings["precision"] in (None, STOCK.name) else card.unit_for(settings["precision"])
 
 
-def _update_bytes(footprint: Footprint, settings: Settings) -> int:
-    return optimizer_of(settings).passes[not settings["fused_optimizer"]] * footprint.trained_bytes
+def _update_bytes(footprint: Footprint, settings: Settings) -> float:
+    """One batch's share of the update."""
+    passes = optimizer_of(settings).passes[not settings["fused_optimizer"]]
+    return passes * footprint.trained_bytes / (settings["accumulation"] or 1)
 
 
 def _convolutions(footprint: Footprint, card: Card, settings: Settings) -> dict[str, float]:
@@ -75,11 +77,10 @@ def _of_other(footprint: Footprint, card: Card, settings: Settings) -> dict[str,
     samples, unit = settings["batch_size"], _product_unit(card, settings)
     flops = footprint.product_flops + footprint.attention_flops + footprint.adapter_flops
     bandwidth, fusing = BANDWIDTH_SHARE * card.bandwidth_gb_s * 1e9, COMPILED_TRAFFIC if settings["compile"] else 1
-    update = _update_bytes(footprint, settings) / (settings["accumulation"] or 1)
     return {
         f"{_kind(card, unit)} products": samples * flops / (PRODUCT_SHARE * card.tflops[unit] * 1e12),
         "activations": samples * fusing * footprint.traffic_bytes / bandwidth,
-        "weights": (update + footprint.weight_bytes) / bandwidth,
+        "weights": (_update_bytes(footprint, settings) + footprint.weight_bytes) / bandwidth,
         "launches": fusing * footprint.operations * CARD_OPERATION_S,
     }
 
@@ -117,7 +118,7 @@ def _of_transformer(footprint: Footprint, card: Card, settings: Settings) -> dic
     passes = beside_products if settings["compile"] else footprint.traffic_bytes - beside_products
     passes = round(passes * FP8_PASSES) if settings["precision"] == FP8.name else passes
     pass_rate = (COMPILED_PASS_SHARE if settings["compile"] else EAGER_PASS_SHARE) * bandwidth
-    of_weights = footprint.weight_traffic_bytes + _update_bytes(footprint, settings) / (settings["accumulation"] or 1)
+    of_weights = footprint.weight_traffic_bytes + _update_bytes(footprint, settings)
     length = settings["input_size"] if footprint.kind == LANGUAGE else None
     computing = footprint.product_flops / rate
     if _kind(card, unit) == "tensor" and not settings["compile"]:  # The compiler pads them.

@@ -14,12 +14,12 @@ from trainspeed.compare.prediction import Question
 from trainspeed.compare.ranking import Ranking
 from trainspeed.errors import InputError
 from trainspeed.jobs.estimating.estimate import COMMON_CARDS
-from trainspeed.jobs.estimating.questions import Questions
+from trainspeed.jobs.estimating.questions import Questions, half_of
 from trainspeed.jobs.observer import SILENT
 from trainspeed.record import Row
 from trainspeed.spec import command
 from trainspeed.spec.config import Config
-from trainspeed.spec.precisions import BF16, FP16, NF4
+from trainspeed.spec.precisions import BF16, NF4
 from trainspeed.stats import Estimate
 
 MORE_CARDS = (
@@ -66,10 +66,6 @@ YARDSTICKS = {
 }
 
 
-def _half(card: Card) -> str:
-    return BF16.name if BF16.peak in card.tflops else FP16.name
-
-
 @cache
 def _config(task: str, half: str, checkpointing: bool | None) -> Config:
     config = Config(**{"checkpointing": checkpointing, **TASKS[task].settings})
@@ -95,7 +91,7 @@ class Guide:
     def _yardstick(self, work: str) -> dict[str, Estimate]:
         speeds, is_stock = {}, work == works.STOCK_IMAGES
         for card in self.cards if is_stock else filter(works.has_16_bits, self.cards):
-            asked = self._questions.ask(replace(YARDSTICKS[work], precision=None if is_stock else _half(card)), card)
+            asked = self._questions.ask(replace(YARDSTICKS[work], precision=None if is_stock else half_of(card)), card)
             speeds[card.name] = self._estimator.speeds(asked).throughput(asked, card)
         return speeds
 
@@ -106,7 +102,7 @@ class Guide:
         """With its command. It is at the largest power of two that fits, and checkpointed where that is faster."""
         choices: list[tuple[bool, Question]] = []
         for checkpointing in (None, True):
-            config = _config(task, _half(card), checkpointing)
+            config = _config(task, half_of(card), checkpointing)
             try:
                 asked = self._questions.ask(config, card)
             except InputError:
@@ -118,4 +114,4 @@ class Guide:
             choices.append((largest > 0, asked.at_batch(max(1, 2 ** largest.bit_length() // 2))))
         fitting = [asked for fits, asked in choices if fits] or [choices[-1][1]]
         found = max((self._estimator.estimate(asked, card) for asked in fitting), key=lambda each: each.throughput or 0)
-        return found, _command(task, _half(card), found.checkpointing or None, found.batch_size)
+        return found, _command(task, half_of(card), found.checkpointing or None, found.batch_size)

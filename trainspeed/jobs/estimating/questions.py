@@ -29,6 +29,11 @@ def machine_with(card: Card) -> Machine:
     return Machine(Device(card.driver_name, kind, card.memory_bytes, half=half, has_tf32=has_tf32, has_fp8=has_fp8))
 
 
+def half_of(card: Card) -> str:
+    """The 16-bit type to use on it."""
+    return BF16.name if BF16.peak in card.tflops else FP16.name
+
+
 def runnable(config: Config, card: Card) -> Config:
     """For a Mac, --memory-limit says how much memory it has. No run can be held to that there."""
     return config if machine_with(card).device.type == "cuda" else replace(config, memory_limit=None)

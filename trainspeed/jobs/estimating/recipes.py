@@ -13,11 +13,11 @@ from trainspeed.compare.estimates import Estimator
 from trainspeed.compare.prediction import Question
 from trainspeed.errors import InputError
 from trainspeed.footprint import OTHER
-from trainspeed.jobs.estimating.questions import Questions, machine_with
+from trainspeed.jobs.estimating.questions import Questions, half_of
 from trainspeed.record import Row
 from trainspeed.spec import command
 from trainspeed.spec.config import Config
-from trainspeed.spec.precisions import BF16, FP16, FP32, NF4
+from trainspeed.spec.precisions import BF16, FP32, NF4
 
 EIGHT_BIT = "adamw8bit"
 # A smaller batch leaves room to spare, so it wins if it is this close to the fastest.
@@ -38,7 +38,7 @@ class Recipes:
 
     def _tiers(self, config: Config, open_weights: bool, open_optimizer: bool) -> list[list[Change]]:
         """The weights' types and optimizers. Each tier changes the training more than the one before."""
-        half, usual = machine_with(self.card).device.half or FP16.name, self.usual["weight_dtype"]
+        half, usual = half_of(self.card), self.usual["weight_dtype"]
         are_frozen, open_weights = config.lora or config.mode != "train", open_weights and usual != NF4
         same: list[Change] = [{}]
         rounded: list[Change] = []

@@ -126,8 +126,9 @@ def _link(row: Row) -> str | None:
 
 
 def _file(row: Row) -> str | None:
-    name = runfile.name_of(row["model"], row["device"], row["id"])
-    return f"results/community/{name}" if row["source"] == "community" else None
+    if row["source"] != "community":
+        return None
+    return f"results/community/{runfile.name_of(row['model'], row['device'], row['id'])}"
 
 
 def _run(row: Row, again: commands.Again) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -32,19 +32,16 @@ AUTOCAST_SHARE = 0.6
 FREE = ("empty", "new_empty")
 
 
-def _shape(weight: Any) -> torch.Size:
-    return weight.quant_state.shape if precision.is_quantised(weight) else weight.shape
-
-
 def samples_for(model: nn.Module) -> int:
     """It divides no dimension of a weight, so activations can be told from gradients by their shapes."""
-    sizes = {size for weight in model.parameters() if not nn.parameter.is_lazy(weight) for size in _shape(weight)}
+    weights = (weight for weight in model.parameters() if not nn.parameter.is_lazy(weight))
+    sizes = {size for weight in weights for size in precision.unpacked_shape(weight)}
     return next((prime for prime in PRIMES if all(size % prime for size in sizes)), PRIMES[0])
 
 
-def _bytes(tensors: Iterable[Any]) -> int:
+def _bytes(tensors: Collection[Any]) -> int:
     """A 4-bit weight also has its scales."""
-    scales = (state.absmax.nbytes if (state := getattr(tensor, "quant_state", None)) else 0 for tensor in tensors)
+    scales = (tensor.quant_state.absmax.nbytes for tensor in tensors if precision.is_quantised(tensor))
     return sum(scales) + sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
 
 
@@ -59,7 +56,7 @@ def _kind_of_product(name: str, args: Any, touched: list[Tensor]) -> str:
 class _Follower(TorchDispatchMode):
     def __init__(self, model: nn.Module, samples: int, on_meta: bool) -> None:
         super().__init__()
-        self._weight_shapes = {tuple(sorted(_shape(weight))) for weight in model.parameters()}
+        self._weight_shapes = {tuple(sorted(precision.unpacked_shape(weight))) for weight in model.parameters()}
         self._divisor = samples if on_meta else 1
         self.lifetimes = lifetimes.Lifetimes((*model.parameters(), *model.buffers()))
         # By the fields of a Footprint, for the whole batch.

@@ -44,8 +44,12 @@ def is_quantised(weight: torch.Tensor) -> bool:
     return getattr(weight, "quant_state", None) is not None
 
 
-def numbers_in(weight: Any) -> int:
-    return math.prod(weight.quant_state.shape if is_quantised(weight) else weight.shape)
+def unpacked_shape(weight: Any) -> torch.Size:
+    return weight.quant_state.shape if is_quantised(weight) else weight.shape
+
+
+def numbers_in(weight: torch.Tensor) -> int:
+    return math.prod(unpacked_shape(weight))
 
 
 def weight_dtype(weights: Sequence[Any]) -> str | None:

@@ -32,6 +32,7 @@ const distinct = (values) => [...new Set(values)].sort(collator.compare);
 const small = (text, className = "") => (text ? element("small", { className }, text) : null);
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const link = (pairs, ...children) => element("a", { href: `#${new URLSearchParams(pairs)}` }, ...children);
+const choice = (pairs, text, isCurrent) => Object.assign(link(pairs, text), { ariaCurrent: String(isCurrent), className: "choice" });
 const cardName = (name) => (Object.hasOwn(data.otherNames, name) ? data.otherNames[name] : name);
 const isCard = (name) => Object.hasOwn(data.cards, name);
 const shortName = (name) => (isCard(name) ? data.cards[name].short : name);

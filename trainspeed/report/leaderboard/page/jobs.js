@@ -64,11 +64,10 @@ function drawAnswer(job, answer, longest, baseline) {
 
 function drawChoices(id) {
   const entries = Object.entries(data.jobs);
-  const choice = (target, text, isCurrent) => Object.assign(link({ job: target }, text), { ariaCurrent: String(isCurrent), className: "choice" });
   const { group } = data.jobs[id];
   const firsts = entries.filter(([, job], index) => entries[index - 1]?.[1].group !== job.group);
-  byId("groups").replaceChildren(...firsts.map(([first, job]) => choice(first, job.group, job.group === group)));
-  byId("sizes").replaceChildren(...entries.filter(([, job]) => job.group === group).map(([each, job]) => choice(each, job.title.replace(/^Q?LoRA of (?=\d)/, ""), each === id)));
+  byId("groups").replaceChildren(...firsts.map(([first, job]) => choice({ job: first }, job.group, job.group === group)));
+  byId("sizes").replaceChildren(...entries.filter(([, job]) => job.group === group).map(([each, job]) => choice({ job: each }, job.title.replace(/^Q?LoRA of (?=\d)/, ""), each === id)));
 }
 
 function drawJobs() {

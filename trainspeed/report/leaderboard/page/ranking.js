@@ -47,8 +47,7 @@ function disagreementNotes(ranking) {
 function drawRanking() {
   const work = Object.hasOwn(data.rankings, state.get("work")) ? state.get("work") : "stock";
   const ranking = data.rankings[work];
-  const choice = (name) => Object.assign(link({ view: "ranking", work: name }, WORK_NAMES[name]), { ariaCurrent: String(name === work), className: "choice" });
-  byId("works").replaceChildren(...Object.keys(data.rankings).map(choice));
+  byId("works").replaceChildren(...Object.keys(data.rankings).map((name) => choice({ view: "ranking", work: name }, WORK_NAMES[name], name === work)));
   const baseline = baselineOf(ranking);
   fillSelect(byId("ranking-baseline"), cardOptions(ranking.places.map((place) => place.device)), baseline);
   const picked = cardName(state.get("baseline"));
