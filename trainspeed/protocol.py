@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from trainspeed.footprint import Footprint
 from trainspeed.machine import Device, Machine
-from trainspeed.spec.plan import Plan
+from trainspeed.spec.plan import CompiledForm, Plan
 from trainspeed.spec.registry import IMAGE_SIDE, ModelRef
 
 Reply = TypeVar("Reply")
@@ -135,6 +135,7 @@ class Counts:
     has_own_update: bool = False
     has_loader: bool = False
     has_fixed_shapes: bool = True
+    compiled_form: CompiledForm = "whole"
     # The precision of an autocast inside the model, by the type of device that it is for.
     own_autocast: dict[str, str] = field(default_factory=dict)
     # What 4-bit weights are computed in, if the model's config says.

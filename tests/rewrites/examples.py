@@ -102,6 +102,27 @@ class Images(nn.Sequential):
         return super().forward(x.permute(0, 3, 1, 2))
 
 
+def adapted(layer):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["first", "second", "last"], init_lora_weights=False)
+    return peft.inject_adapter_in_model(config, layer)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(16, 32), nn.Linear(16, 32, bias=False), nn.Linear(32, 16)
+
+    def forward(self, x):
+        return self.last(self.first(x).tanh() * self.second(x))
+
+
+def in_4_bits():
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    layers = [bitsandbytes.nn.Linear4bit(64, 128, compute_dtype=torch.float32, quant_type="nf4").to("cpu")]
+    return nn.Sequential(*layers, nn.Tanh(), nn.Linear(128, 3))
+
+
 def timms_vit():
     timm = pytest.importorskip("timm")
     sizes = {"embed_dim": 12, "depth": 2, "num_heads": 3, "num_classes": 3}
@@ -133,6 +154,7 @@ COMPILED = {"needs_kernels": True, "is_compiled": True}
 IN_FP8 = {"asks_for": ("float8",), "tolerance": 0.15}
 LANGUAGE = [Example("language", Language, (2, 32, 32), **COMPILED, needs_autocast=True)]
 SEPARABLE = [Example("separable", separable, (4, 8, 8, 6), **COMPILED)]
+ADAPTED = [Example("adapters", lambda: adapted(Gated()), (2, 3, 16), **COMPILED)]
 EXAMPLES = {
     "checkpointing": [
         Example("blocks", lambda: nn.Sequential(Moving(), Moving()), (4, 8), asks_for=("checkpointing",))
@@ -161,6 +183,7 @@ EXAMPLES = {
         ),
         Example("timm's vit", timms_vit, (4, 3, 8, 8)),
     ],
+    "four_bit": [Example("4 bits", in_4_bits, (2, 3, 64))],
     "vocabulary": [Example("vocabulary", lambda: nn.Sequential(nn.Linear(4, 8193)), (2, 3, 4))],
     "default_loss": [Example("gpt2", lambda: Decoder("gpt2", n_positions=8), (2, 5, 32))],
     "causal_attention": [
@@ -170,6 +193,8 @@ EXAMPLES = {
     "fused_batch_norm": [Example("bottleneck", bottleneck, (3, 4, 4, 64), **COMPILED)],
     "relu_gradient": SEPARABLE,
     "pointwise_convolution": SEPARABLE,
+    "adapters": ADAPTED,
+    "summed_products": ADAPTED,
     "float8_scales": [Example("compiled float8", wide_pair, (2, 8, 512), **COMPILED, needs_autocast=True, **IN_FP8)],
     "tied_embedding": LANGUAGE,
     "fp32_gradients": LANGUAGE,

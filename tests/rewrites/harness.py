@@ -130,7 +130,7 @@ class Compiler:
 
 def randomised(model):
     """No weight is left at zero or one, where a wrong gradient could hide."""
-    for parameter in model.parameters():
+    for parameter in filter(torch.Tensor.is_floating_point, model.parameters()):
         fan_in = parameter[0].numel() if parameter.dim() > 1 else None
         nn.init.normal_(parameter, *((0, fan_in**-0.5) if fan_in else (0.5, 0.3)))
     return model

@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainspeed
 from trainspeed import Config
+from trainspeed.accelerate.blocks import repeated_blocks
 from trainspeed.accelerate.checkpointing import checkpoint_blocks
-from trainspeed.accelerate.checkpointing.blocks import repeated_blocks
 from trainspeed.jobs.measuring.model_case import ModelCase
 from trainspeed.jobs.tune.equivalence import Referee
 from trainspeed.report import labels

@@ -3,6 +3,7 @@
 import copy
 import random
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
@@ -145,6 +146,80 @@ def test_the_loss_at_any_shape(seed):
         return loss(head(x).float(), targets)
 
     assert compare(head, 3 * torch.randn(8, count).T, call, only="fused_loss", dynamic=bool(seed % 2)).acted
+
+
+def test_the_loss_of_a_frozen_layer_is_made_in_parts(monkeypatch):
+    from trainspeed.accelerate.fused_loss import kernels
+
+    head, targets = randomised(nn.Linear(8, 70)).requires_grad_(False), torch.randint(-1, 70, (130,), device=DEVICE)
+    monkeypatch.setattr(kernels, "LOGITS_AT_A_TIME", 1)
+    with mock.patch.object(kernels, "_losses_and_logits", wraps=kernels._losses_and_logits) as part:
+        call = lambda head, x: cross_entropy(head(x).float(), targets, ignore_index=-1)  # noqa: E731
+        compare(head, torch.randn(130, 8), call, only="fused_loss")
+    assert [len(each.args[0]) for each in part.call_args_list] == [128, 2]
+
+
+# Adapters.
+
+
+class Adapters(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(16, 16).requires_grad_(False)
+        self.down, self.other_down = nn.Linear(16, 2, bias=False), nn.Linear(16, 3, bias=False)
+        self.up, self.other_up = nn.Linear(2, 16, bias=False), nn.Linear(3, 16, bias=False)
+
+    def one(self, x):
+        return self.up(self.down(x.float())) * 0.5
+
+    def other(self, x):
+        return self.other_up(self.other_down(x.float())) * 3
+
+
+def input_changed_between_adapters(model, x):
+    hidden = x * 1.0
+    with torch.no_grad():
+        first = model.one(hidden)
+    hidden.mul_(2)
+    return first + model.other(hidden) + model.one(hidden)
+
+
+def copy_taken_before_a_change(model, x):
+    hidden = x * 1.0
+    kept = hidden.to(torch.float32, copy=True)
+    hidden.mul_(2)
+    return model.one(kept) + model.other(hidden)
+
+
+def frozen_result_read_twice(model, x):
+    frozen = model.frozen(x)
+    return (frozen + model.one(x)) * frozen
+
+
+ADAPTED = {
+    "shared input": lambda model, x: (model.frozen(x) + model.one(x)) * model.other(x),
+    "a sum of three": lambda model, x: model.frozen(x) + model.one(x) + model.other(x),
+    "one adapter used twice": lambda model, x: model.one(model.one(x)) + model.other(x),
+    "scaled by a tensor": lambda model, x: model.frozen(x) + model.up(model.down(x)) * x + model.other(x),
+    "two biases": lambda model, x: model.frozen(x) + model.frozen(x.tanh()) + model.one(x),
+    "broadcast": lambda model, x: model.frozen(x[:1]) + model.one(x),
+    "transposed": lambda model, x: model.frozen(x).transpose(0, 1) + model.one(x),
+    "a weighted sum": lambda model, x: torch.add(model.frozen(x), model.one(x), alpha=3),
+    "input changed between adapters": input_changed_between_adapters,
+    "copy taken before a change": copy_taken_before_a_change,
+    "frozen result read twice": frozen_result_read_twice,
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (index > 1)) for index, name in enumerate(ADAPTED)]
+)
+def test_adapters(name):
+    torch.manual_seed(0)
+    acted = compare(
+        randomised(Adapters()), torch.randn(3, 3, 16), ADAPTED[name], dynamic=name == "a sum of three"
+    ).acted
+    assert "adapters" in acted and ("summed_products" in acted or name not in ("shared input", "a sum of three"))
 
 
 def by_jvp(loss_of, x):

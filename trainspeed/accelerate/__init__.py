@@ -25,6 +25,19 @@ def compiler_options(model: Any) -> dict[str, Any]:
     return compiler.options(model)
 
 
+def compile_blocks(model: Any, *, dynamic: bool = False) -> Any:
+    """In place of `torch.compile`, for a deep model: each kind of repeated block is compiled once. Returns the model.
+
+    Move it to its device first. Give `dynamic=True` if its inputs change their shape.
+    """
+    from trainspeed.accelerate import compiled_blocks
+
+    _require_module(model, "compile_blocks")
+    if not compiled_blocks.repeated_blocks(model):
+        warnings.warn("compile_blocks() finds no repeated block in this model; use torch.compile", stacklevel=2)
+    return compiled_blocks.install(model, dynamic)
+
+
 def explain(model: Any) -> str:
     """A few lines on what was changed in the model as it now is, and on what was left and why."""
     from trainspeed.accelerate import explanation

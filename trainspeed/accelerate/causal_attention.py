@@ -31,18 +31,6 @@ PURE = (
 NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
 
 
-def _graphs(graph: Graph, outer: dict[Node, Node]) -> list[Graph]:
-    """It and those of its checkpointed blocks. `outer` is told which node each of their inputs is."""
-    found = [graph]
-    for node in filter(torch_private.is_checkpoint, graph.nodes):
-        name: Any = node.args[0]
-        inner = getattr(graph.owning_module, name.target).graph
-        if len(name.users) == 1 and len(graph.find_nodes(op="get_attr", target=name.target)) == 1:
-            outer.update(zip(inner.find_nodes(op="placeholder", sort=False), node.args[1:], strict=True))  # type: ignore[arg-type]
-            found += _graphs(inner, outer)
-    return found
-
-
 def _is_pure(node: Node) -> bool:
     return is_call_of(node, *PURE) and "out" not in node.kwargs
 
@@ -125,7 +113,7 @@ def _drop_mask(node: Node) -> None:
 
 def apply(graph: Graph) -> None:
     outer: dict[Node, Node] = {}
-    graphs, verdicts = _graphs(graph, outer), dict[Node, bool]()
+    graphs, verdicts = nodes.with_checkpointed(graph, outer), dict[Node, bool]()
     for each in graphs:
         for node in nodes.calls(each, ATTENTION):
             if mask := _mask_of(node, outer):

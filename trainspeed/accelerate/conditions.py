@@ -45,12 +45,17 @@ def _library_of(function: Any) -> str | None:
 
 
 @torch_private.constant_when_compiled
+def uses_only(function: Any, names: str) -> bool:
+    return set(function.__code__.co_names) <= set(names.split())
+
+
+@torch_private.constant_when_compiled
 def is_original(function: Any, library: str, uses: str | None = None) -> bool:
     """Whether it and the functions that it calls by name are the library's or PyTorch's, and use only these names."""
     if not inspect.isfunction(function) or _library_of(function) not in (library, "torch"):
         return False
     names = function.__code__.co_names
-    if uses is not None and not set(names) <= set(uses.split()):
+    if uses is not None and not uses_only(function, uses):
         return False
     for name in names:
         called = function.__globals__.get(name, vars(functional).get(name))

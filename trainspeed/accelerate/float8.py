@@ -45,6 +45,15 @@ class _Product(matmul_with_hp_or_float8_args):
         return gradient @ weight.T, of_weight, None, None
 
 
+def _multiply(input: Tensor, weight: Tensor) -> Tensor:
+    settings = PADDED if input.numel() // input.shape[-1] % MULTIPLE else UNPADDED
+    return _Product.apply(input, weight.t(), *settings)
+
+
+torch.library.define("trainspeed::float8_product", "(Tensor input, Tensor weight) -> Tensor")
+torch.library.impl("trainspeed::float8_product", "CompositeImplicitAutograd", _multiply)
+
+
 def _is_wide(sizes: Any) -> bool:
     return all(size >= NARROWEST and size % MULTIPLE == 0 for size in sizes)
 
@@ -75,16 +84,18 @@ def accepts(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return is_usual and (input.dtype == weight.dtype or torch.is_autocast_enabled(input.device.type))
 
 
-def forward(layer: Any, written: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    input, device = args[0], args[0].device.type
-    if torch.is_autocast_enabled(device):
-        input = input.to(torch.get_autocast_dtype(device))
-    settings = PADDED if input.numel() // input.shape[-1] % MULTIPLE else UNPADDED
-    # Compiled code has no second derivative in any case, and the compiler knows torchao's own class.
-    product = matmul_with_hp_or_float8_args if torch.compiler.is_compiling() else _Product
-    output = product.apply(input, layer.weight.t(), *settings)
+def product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.is_autocast_enabled(input.device.type):
+        input = input.to(torch.get_autocast_dtype(input.device.type))
+    # The compiler cannot keep a graph in its cache if it sees torchao's class there. An operator hides it.
+    multiply = torch.ops.trainspeed.float8_product if torch.compiler.is_compiling() else _multiply
+    output = multiply(input, weight)
     # torchao's result is a view, which later code could not change in place.
-    return output.clone() if layer.bias is None else output + layer.bias.to(output.dtype)
+    return output.clone() if bias is None else output + bias.to(output.dtype)
+
+
+def forward(layer: Any, written: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return product(args[0], layer.weight, layer.bias)
 
 
 def to_float8(model: rewrite.Model) -> rewrite.Model:

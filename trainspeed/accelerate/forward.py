@@ -25,17 +25,28 @@ INSTALLED = "_trainspeed_forward"
 OUR_ATTRIBUTES = ("forward", INSTALLED, "__reduce_ex__", torch_private.REPLICATE, torch_private.BEFORE_SCRIPTING)
 
 
+def _on_instance(layer: nn.Module) -> Any:
+    found = layer.__dict__.get("forward")
+    return found.__self__ if type(found) is MethodType and type(found.__self__) is Forward else found
+
+
+def let_share_graphs(layer: nn.Module) -> None:
+    """The compiler makes a graph for each object that is set as a `forward`. Methods of one function share theirs."""
+    if type(found := vars(layer).get("forward")) is Forward:
+        vars(layer)["forward"] = found.__call__
+
+
 def is_as_written(layer: nn.Module) -> bool:
     """Whether calling it computes what its class's `forward` does."""
     if "forward" not in layer.__dict__:
         return True
-    forward = layer.__dict__["forward"]
+    forward = _on_instance(layer)
     return type(forward) is Forward and forward.earlier is None
 
 
 def attach(layer: nn.Module, rewrite: Rewrite) -> nn.Module:
     """Takes the place of an earlier rewrite, and wraps any other forward that was set on the instance."""
-    earlier = vars(layer).get("forward")
+    earlier = _on_instance(layer)
     forward = Forward(layer, rewrite, earlier.earlier if isinstance(earlier, Forward) else earlier)
     values = (forward, forward, forward.reduce_layer, forward.replicate_layer, forward.leave_layer)
     vars(layer).update(zip(OUR_ATTRIBUTES, values, strict=True))
@@ -111,7 +122,7 @@ class Forward:
 
     def _is_alone(self) -> bool:
         """No other tool's forward is above or below this one. A shallow copy cannot take those along."""
-        return self.earlier is None and vars(self.layer()).get("forward") is self
+        return self.earlier is None and _on_instance(self.layer()) is self
 
     def reduce_layer(self, protocol: int) -> Any:
         """For pickle and `copy`. Unlike the others, `copy.copy` would not copy this forward by itself."""

@@ -17,10 +17,24 @@ from trainspeed.accelerate.torch_private import value
 CAST = torch.ops.prims.convert_element_type.default
 # The smallest tensor that does not simply stay in the cache.
 FEWEST_VALUES = 2**22
+# Of an adapter.
+HIGHEST_RANK = 256
 
 
 def calls(graph: Graph, function: Any) -> list[Node]:
     return [node for node in graph.nodes if node.op == "call_function" and node.target is function]
+
+
+def with_checkpointed(graph: Graph, outer: dict[Node, Node]) -> list[Graph]:
+    """It and those of its checkpointed blocks. `outer` is told which node each of their inputs is."""
+    found = [graph]
+    for node in filter(torch_private.is_checkpoint, graph.nodes):
+        name: Any = node.args[0]
+        inner = getattr(graph.owning_module, name.target).graph
+        if len(name.users) == 1 and len(graph.find_nodes(op="get_attr", target=name.target)) == 1:
+            outer.update(zip(inner.find_nodes(op="placeholder", sort=False), node.args[1:], strict=True))  # type: ignore[arg-type]
+            found += with_checkpointed(inner, outer)
+    return found
 
 
 def is_call_of(node: Any, *targets: Any) -> bool:
@@ -56,6 +70,18 @@ def are_plain(*nodes: Any) -> bool:
 
 def has_fixed_shape(node: Any) -> bool:
     return are_plain(node) and all(isinstance(size, int) for size in value(node).shape)
+
+
+def is_known(condition: Any) -> bool:
+    """Whether it holds at every size that the graph may be run with."""
+    return statically_known_true(condition)
+
+
+def have_one_form(*nodes: Node, whatever_type: bool = False) -> bool:
+    first, *others = map(value, nodes)
+    if not all(each.dim() == first.dim() and (whatever_type or each.dtype == first.dtype) for each in others):
+        return False
+    return all(is_known(size == usual) for each in others for size, usual in zip(each.shape, first.shape, strict=True))
 
 
 def is_large(node: Any) -> bool:

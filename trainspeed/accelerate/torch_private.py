@@ -73,6 +73,35 @@ CONVOLUTION_METHODS = ("forward", "_conv_forward")
 REPLICATE = "_replicate_for_data_parallel"
 # The one that TorchScript calls first, if a module has it.
 BEFORE_SCRIPTING = "__prepare_scriptable__"
+# What a module calls in place of its hooks and its forward, if it is set.
+COMPILED_CALL = "_compiled_call_impl"
+
+
+def call_uncompiled(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Its hooks and its forward."""
+    return module._call_impl(*args, **kwargs)
+
+
+def _knows_compiled_calls() -> bool:
+    layer = nn.Identity()
+    setattr(layer, COMPILED_CALL, str)
+    return (layer(1), call_uncompiled(layer, (1,), {})) == ("1", 1) and COMPILED_CALL not in layer.__getstate__()
+
+
+# Tensors that stand in for others.
+
+
+def tensor_without_data(kind: Any, form: Tensor, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(kind, form.shape, form.stride(), dtype=form.dtype, device=device)
+
+
+def without_subclasses() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def mapped(function: Callable[[Any], Any], nested: Any) -> Any:
+    """The function applied to all that its tuples, lists and dictionaries hold."""
+    return import_module("torch.utils._pytree").tree_map(function, nested)
 
 
 # What changes the meaning of PyTorch's operations, or records them.
@@ -257,6 +286,7 @@ CHECKS: dict[str, Callable[[], object]] = {
     "hooks": _knows_all_hooks,
     "transforms": _knows_transforms,
     "replicas": lambda: isinstance(getattr(nn.Identity(), REPLICATE)(), nn.Identity),
+    "compiled calls": _knows_compiled_calls,
     "compiler": lambda: TRACES_OUR_CHECKS,
     "parametrisations": lambda: isinstance(parametrize._cache_enabled, int),
     "versions": _versions_grow,

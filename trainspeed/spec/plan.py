@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from trainspeed.spec import model_arguments
 from trainspeed.spec.precisions import PRECISIONS, STOCK, Precision
 from trainspeed.spec.registry import ModelRef
 from trainspeed.spec.switches import REWRITE_VERSION, SWITCHES
+
+# How the rewritten form of a model is compiled.
+CompiledForm = Literal["whole", "blocks", "blocks, if no graph"]
+
+
+def is_by_block(form: CompiledForm, has_cuda_graph: bool) -> bool:
+    return form == "blocks" or (form == "blocks, if no graph" and not has_cuda_graph)
 
 
 @dataclass(frozen=True)

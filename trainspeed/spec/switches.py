@@ -97,7 +97,7 @@ _TABLE = (
 )
 SWITCHES = {switch.name: switch for switch in _TABLE}
 # Raise it when a change in accelerate/ changes a model's speed, so that its runs are not pooled with the earlier ones.
-REWRITE_VERSION = 5
+REWRITE_VERSION = 6
 
 # Where a stored run has no value for one of these, it is another tool's figure, and the value is unknown.
 # Where it has none for any other switch, it was stored before that switch existed, and the switch was off.

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainspeed.accelerate import rewrite, torch_private
+from trainspeed.accelerate.blocks import repeated_blocks
 from trainspeed.accelerate.checkpointing import compiled_buffers, recomputation
-from trainspeed.accelerate.checkpointing.blocks import repeated_blocks
 
 # Hooks that are written to run twice: those of FSDP, weight norms and pruning, and transformers' for its outputs.
 HOOKS_THAT_MAY_REPEAT = ("torch.", "transformers.utils.output_capturing")

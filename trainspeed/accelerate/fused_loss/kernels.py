@@ -15,6 +15,9 @@ from torch.nn import functional
 from trainspeed.accelerate import torch_private
 
 BLOCK, WARPS, MULTIPLE = 16384, 32, 64
+# A frozen layer makes about so many logits at a time.
+LOGITS_AT_A_TIME = 2**27
+SCHEMA = "(Tensor hidden, Tensor weight, Tensor? bias, Tensor targets, int words, int ignored) -> (Tensor, Tensor)"
 
 
 @triton.jit
@@ -55,12 +58,7 @@ def _losses_and_gradients(
     tl.store(logits + target, tl.exp(chosen - level) - 1, is_word & (target != ignored))
 
 
-@torch.library.custom_op(
-    "trainspeed::word_losses",
-    mutates_args=(),
-    schema="(Tensor hidden, Tensor weight, Tensor? bias, Tensor targets, int words, int ignored) -> (Tensor, Tensor)",
-)
-def word_losses(
+def _losses_and_logits(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, words: int, ignored: int
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss, and its gradient by that row's logits."""
@@ -89,8 +87,42 @@ def _gradients(ctx: Any, of_losses: Tensor, _: Any) -> tuple[Tensor | None, ...]
     return of_hidden, of_weight, of_bias, None, None, None
 
 
+word_losses = torch.library.custom_op("trainspeed::word_losses", _losses_and_logits, mutates_args=(), schema=SCHEMA)
 word_losses.register_fake(_empty_outputs)
 word_losses.register_autograd(_gradients, setup_context=_remember)
+
+
+@torch.library.custom_op("trainspeed::frozen_word_losses", mutates_args=(), schema=SCHEMA)
+def frozen_word_losses(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, words: int, ignored: int
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its gradient by that row of `hidden`. Nothing more is needed, so no logits are kept."""
+    losses, of_hidden = _empty_frozen_outputs(hidden)
+    count = max(1, LOGITS_AT_A_TIME // len(weight) // 128) * 128
+    for start in range(0, len(hidden), count):
+        rows = slice(start, start + count)
+        losses[rows], of_logits = _losses_and_logits(hidden[rows], weight, bias, targets[rows], words, ignored)
+        torch.mm(of_logits, weight, out=of_hidden[rows])
+        del of_logits  # before the next are made
+    return losses, of_hidden
+
+
+def _empty_frozen_outputs(hidden: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return hidden.new_empty(hidden.shape[0], dtype=torch.float32), hidden.new_empty(hidden.shape)
+
+
+def _remember_gradient(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1])
+    ctx.mark_non_differentiable(output[1])
+
+
+def _frozen_gradients(ctx: Any, of_losses: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    (of_hidden,) = ctx.saved_tensors
+    return (of_hidden * of_losses[:, None]).to(of_hidden.dtype), None, None, None, None, None
+
+
+frozen_word_losses.register_fake(_empty_frozen_outputs)
+frozen_word_losses.register_autograd(_frozen_gradients, setup_context=_remember_gradient)
 
 torch.library.define(
     "trainspeed::linear_cross_entropy",
@@ -114,7 +146,9 @@ def _linear_cross_entropy(
     spare = -weight.shape[0] % MULTIPLE
     weight = functional.pad(weight.to(dtype), (0, 0, 0, spare))
     bias = None if bias is None else functional.pad(bias.to(dtype), (0, spare))
-    losses, _ = word_losses(hidden.to(dtype).reshape(-1, hidden.shape[-1]), weight, bias, targets, words, ignored)
+    is_frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
+    operator = frozen_word_losses if is_frozen else word_losses
+    losses, _ = operator(hidden.to(dtype).reshape(-1, hidden.shape[-1]), weight, bias, targets, words, ignored)
     is_counted = targets != ignored
     is_known = ~is_counted | ((targets >= 0) & (targets < words))
     torch_private.assert_on_device(is_known.all(), "a target of cross_entropy is out of bounds")

@@ -21,6 +21,9 @@ from trainspeed.spec.precisions import BF16, FP16, FP32, NF4, PRECISIONS, STOCK,
 from trainspeed.spec.registry import ModelRef, with_imports
 from trainspeed.spec.switches import SWITCHES, Switch
 
+# A step with this much arithmetic keeps the fastest cards busy for longer than the host takes to launch its blocks.
+HEAVY_STEP_FLOPS = 25e12
+
 
 def precision_without_autocast(machine: Machine, setup: Setup, planned: Precision = STOCK) -> Precision:
     """By which products really use TF32."""
@@ -125,6 +128,8 @@ class Planner:
                 on.add(name)
         if "compile" not in on or self.machine.device.type != "cuda":
             on = {name for name in on if getattr(config, name) or not SWITCHES[name].pays_only_compiled}
+        if {"compile", "rewrite"} <= on and not config.cuda_graph and self._gains_more_by_blocks(config):
+            on.discard("cuda_graph")
         if "cuda_graph" in on and precision.scales_loss and config.mode == "train":
             # Only a fused update can be skipped on overflow without asking the device, which a graph cannot.
             if config.fused_optimizer is not False and "fused_optimizer" not in failed:
@@ -136,6 +141,12 @@ class Planner:
             else:
                 on.remove("cuda_graph")
         return frozenset(on)
+
+    def _gains_more_by_blocks(self, config: Config) -> bool:
+        """For a model that can be compiled by block or replayed as a graph, but not both."""
+        if not (self.counts and self.counts.compiled_form == "blocks, if no graph"):
+            return False
+        return config.batch_size * (self.counts.flops_per_sample or 0) >= HEAVY_STEP_FLOPS
 
     def _fused_ignores_scale(self) -> bool:
         version = minor_version(self.machine.software.torch_version) or "0"

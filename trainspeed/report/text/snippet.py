@@ -7,18 +7,21 @@ import textwrap
 from trainspeed.protocol import Counts
 from trainspeed.record import Run
 from trainspeed.spec.optimizers import OPTIMIZERS
+from trainspeed.spec.plan import CompiledForm, is_by_block
 from trainspeed.spec.precisions import PRECISIONS, STOCK, Precision, narrow_weights
 from trainspeed.spec.switches import SWITCHES
 
 
-def _set_up(run: Run, precision: Precision, step_hook: str | None) -> list[str]:
+def _set_up(run: Run, precision: Precision, step_hook: str | None, form: CompiledForm) -> list[str]:
     lines = []
     if precision.tf32 is not None:
         lines += [f"torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = {precision.tf32}"]
     if precision.float8:
         lines += ["from trainspeed.accelerate.float8 import to_float8", "model = to_float8(model)"]
     lines += [line for name, switch in SWITCHES.items() if getattr(run, name) for line in switch.code]
-    if run.compile:
+    if run.compile and run.rewrite and is_by_block(form, bool(run.cuda_graph)):
+        lines += ["model = trainspeed.accelerate.compile_blocks(model)"]
+    elif run.compile:
         passes = ", options=trainspeed.accelerate.compiler_options(model)" if run.rewrite else ""
         compiled = {None: "model", "training_step": "model.training_step"}.get(step_hook, "train_step")
         lines += [f"{compiled} = torch.compile({compiled}, dynamic=False{passes})"]
@@ -108,7 +111,8 @@ def code(run: Run, counts: Counts | None = None) -> str:
     lines = [f"# Given your {needs}:", "import torch"]
     if run.channels_last or run.cuda_graph:
         lines += ["from torch.utils._pytree import tree_leaves, tree_map_only"]
-    lines += [*([_CHANNELS_LAST] if run.channels_last else []), *_set_up(run, precision, step_hook)]
+    form = counts.compiled_form if counts else "whole"
+    lines += [*([_CHANNELS_LAST] if run.channels_last else []), *_set_up(run, precision, step_hook, form)]
     body = textwrap.indent("\n".join(_step(run, precision, step_hook, input_form)), "    ")
     graph = _GRAPH.format(inputs="dict(inputs)" if input_form == "dict" else "inputs") if run.cuda_graph else ""
     return "\n".join([*lines, "", "def step(inputs, targets):", body, graph])

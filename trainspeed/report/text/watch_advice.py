@@ -21,6 +21,8 @@ NOTABLE_SHARE = 0.03
 FULL, IDLE, MOST_WORKERS_PER_CORE = 0.75, 0.5, 8
 # Some padding comes with any text. A second shape, and then an epoch's short last batch, each compile once more.
 NOTABLE_PADDING, USUAL_RECOMPILES = 0.25, 2
+# While this share of the steps bring an input of a new shape, the host's memory may grow with no fault in the script.
+NEW_SHAPES = 0.2
 
 
 class Advice(NamedTuple):
@@ -174,7 +176,11 @@ def _recompiling(run: Run, watched: Watched) -> Found:
 
 
 def _memory_growth(run: Run, watched: Watched) -> Found:
+    timeline = watched.timeline
     for growth in watched.script.growth:
+        # cuDNN and oneDNN keep a plan for each shape that they meet.
+        if not (growth.holder or growth.on_card) and len(timeline.sizes.shapes) >= NEW_SHAPES * timeline.steps:
+            continue
         text = (
             f"The {'card' if growth.on_card else 'host'}'s memory grows by {units.memory(growth.bytes_per_step)} a step"
         )

@@ -139,6 +139,7 @@ class Trial:
             size_means="sequence length" if tokens and file.size_means == IMAGE_SIDE else file.size_means,
             has_own_optimizer=file.make_optimizer is not None,
             idle_switches=switches.idle(self.model),
+            compiled_form=switches.compiled_form(self.model),
             setup=Setup(self._optimizer_name()),
             trainable_params=sum(weight.numel() for weight in weights if weight.requires_grad) - idle,
             weight_dtype=precision.weight_dtype(weights),

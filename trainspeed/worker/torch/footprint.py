@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainspeed.accelerate.blocks import repeated_blocks
 from trainspeed.accelerate.checkpointing import checkpoint_blocks, trust
-from trainspeed.accelerate.checkpointing.blocks import repeated_blocks
 from trainspeed.errors import InputError
 from trainspeed.footprint import DIFFUSION, FLOPS, FOLLOWED_RANK, HELD, LANGUAGE, OTHER, TRAFFIC, Footprint
 from trainspeed.protocol import Counts, FindFootprint, Footprints

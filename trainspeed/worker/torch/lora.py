@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainspeed import extras
-from trainspeed.accelerate.checkpointing.blocks import repeated_blocks
+from trainspeed.accelerate.blocks import repeated_blocks
 from trainspeed.errors import InputError
 from trainspeed.worker.torch import weight_readers
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainspeed.accelerate import checkpointing, compiler
+from trainspeed.accelerate import checkpointing, compiled_blocks, compiler
 from trainspeed.spec.plan import Plan, Recipe
 from trainspeed.worker.faults import OTHER_SHAPES, NotTrained
 from trainspeed.worker.torch import optimizers, parallel, precision
 from trainspeed.worker.torch.batches import Reused, call, mapped, tensors
 from trainspeed.worker.torch.model_file import ModelFile
-from trainspeed.worker.torch.switches import MODEL_CHANGES, channels_last
+from trainspeed.worker.torch.switches import MODEL_CHANGES, channels_last, compiles_by_block
 
 NEVER = 2**31 - 1
 
@@ -112,7 +112,9 @@ class Step:
             if recipe.arithmetic.scales_loss:
                 # A scale that grew would overflow now and then, and those steps would skip their update.
                 self.scaler = torch.amp.GradScaler(device.type, growth_interval=NEVER)
-        if recipe.has("compile"):
+        if compiles_by_block(self.model, recipe):
+            compiled_blocks.install(self.model)
+        elif recipe.has("compile"):
             options = compiler.options(self.model) if recipe.has("rewrite") else None
             self.forward = torch.compile(self.forward, dynamic=False, options=options)
         if layout.strategy == "ddp":

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainspeed.accelerate import compiler, explanation, rewrite
-from trainspeed.spec.plan import Recipe
+from trainspeed.accelerate import compiled_blocks, compiler, conditions, explanation, rewrite
+from trainspeed.spec.plan import CompiledForm, Recipe, is_by_block
 
 
 class ModelChange(NamedTuple):
@@ -52,6 +52,19 @@ def takes_class_token(model: nn.Module) -> bool:
     return bool(rewrite.candidates(model, CLASS_TOKEN))
 
 
+def compiled_form(model: nn.Module) -> CompiledForm:
+    if not compiled_blocks.suits(model):
+        return "whole"
+    # While a CUDA graph is captured, transformers gives its blocks a mask that they had not had before.
+    is_transformers = conditions.of_kinds(model, ["transformers.modeling_utils.PreTrainedModel"])
+    return "blocks, if no graph" if is_transformers else "blocks"
+
+
+def compiles_by_block(model: nn.Module, recipe: Recipe) -> bool:
+    is_rewritten = recipe.has("compile") and recipe.has("rewrite")
+    return is_rewritten and is_by_block(compiled_form(model), recipe.has("cuda_graph"))
+
+
 def explained(model: nn.Module, recipe: Recipe) -> list[str]:
     """What `accelerate.explain` says, of the rewrites that this recipe asks for."""
     rows = [*_CHECKPOINTING] if recipe.has("checkpointing") else []
@@ -60,4 +73,6 @@ def explained(model: nn.Module, recipe: Recipe) -> list[str]:
     if recipe.has("rewrite"):
         rows += rewrite.USUAL
     lines = explanation.of_layers(model, rows) if rows else []
+    if compiles_by_block(model, recipe):
+        lines.append("compiled each kind of block once")
     return lines + explanation.of_passes(model) if recipe.has("rewrite") and recipe.has("compile") else lines
