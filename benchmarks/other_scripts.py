@@ -135,7 +135,9 @@ def check(script: Script, device: str) -> None:
     for name, own in speeds.items():
         error = row[name] / own - 1
         verdict(f"{script.name}: {name}", f"{row[name]:,.1f}, {error:+.1%}", "within 3%", abs(error) <= 0.03)
-    also = {name: row[name] for name in ("limited_by", "padding_share", "params", "peak_share")}
+    also = {
+        name: row[name] for name in ("limited_by", "padding_share", "params", "peak_share", "warmup_steps", "wall_s")
+    }
     print(f"        {script.name}: {also}, advice {[piece['name'] for piece in row['advice']]}", flush=True)
 
 

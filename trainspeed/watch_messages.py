@@ -21,6 +21,9 @@ SEVERAL_MODELS = "the step has several models, or calls one without gradients"
 # The parts of a step.
 FORWARD, BACKWARD, UPDATE, EVALUATION = "forward pass", "backward pass", "update", "evaluation"
 
+# In `WatchedStep.spent`, it marks the first step with the recipe that --fast has settled on.
+SETTLED = "settled"
+
 # A line of the script, as "train.py:12: its text". Such places are shown, and never stored.
 Place = str | None
 
@@ -34,6 +37,10 @@ class Watching:
     max_time: float | None = None
     # The script's first process, if it can be asked to end.
     script_id: int | None = None
+    # Under --fast: the changes not to try, and the start of the names of the files that hold its decisions.
+    is_fast: bool = False
+    left_out: frozenset[str] = frozenset()
+    decisions: str | None = None
 
 
 class WatchedBatch(NamedTuple):
@@ -133,6 +140,40 @@ class OutOfMemory:
 
 
 @dataclass(frozen=True)
+class SpedModel:
+    # The variable that held it when its optimizer was made.
+    name: str
+    changes: list[str]
+    optimizer_place: Place
+    call_place: Place
+    by_block: bool
+    is_dynamic: bool
+    takes_volumes: bool
+
+
+@dataclass(frozen=True)
+class Speeding:
+    """What --fast has found so far. A rate is the seconds for each element of the models' inputs."""
+
+    # The changes of each trial that won, with its gain; and why each other change is not in use.
+    gains: list[tuple[list[str], float]]
+    dropped: dict[str, str]
+    # As the script was written, with the arm of its 95% interval as a logarithm; and with what has been kept.
+    own_rate: float | None
+    own_margin: float
+    latest_rate: float | None
+    # What the trials took beyond the script's own steps, and after how many steps they were over.
+    lost_s: float
+    settled_after: int | None
+    is_from_cache: bool
+    models: list[SpedModel]
+    optimizer_places: list[Place]
+
+    def has(self, change: str) -> bool:
+        return any(change in names for names, _ in self.gains)
+
+
+@dataclass(frozen=True)
 class WatchedScript:
     machine: Machine
     world_size: int
@@ -150,6 +191,7 @@ class WatchedScript:
     behind_share: float | None = None
     memory: WatchedMemory | None = None
     growth: list[WatchedGrowth] = field(default_factory=list)
+    speeding: Speeding | None = None
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ WHY_KEPT: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary(
 MOVES_LARGE_TENSORS: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
-def _random_states(devices: set[torch.device]) -> list[Callable[[], object]]:
+def random_states(devices: set[torch.device]) -> list[Callable[[], object]]:
     """For each global generator, a function that sets it back to where it now is."""
     states: list[tuple[Any, ...]] = [(torch.set_rng_state, torch.get_rng_state()), (random.setstate, random.getstate())]
     if numpy := sys.modules.get("numpy"):
@@ -54,7 +54,7 @@ class _Settings:
     """What surrounds the first pass, and may have ended by the second."""
 
     def __init__(self, devices: set[torch.device]) -> None:
-        self._devices, self._random = devices, _random_states(devices)
+        self._devices, self._random = devices, random_states(devices)
         kinds = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)})
         self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
         self._attention = [kernel for kernel, is_on in ATTENTION_KERNELS.items() if is_on()]
@@ -63,7 +63,7 @@ class _Settings:
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for set_latest in _random_states(self._devices):
+            for set_latest in random_states(self._devices):
                 stack.callback(set_latest)
             for set_earlier in self._random:
                 set_earlier()

@@ -21,6 +21,7 @@ CONSTANTS = (NoneType, numbers.Number, str, bytes, range, slice, enum.Enum, type
 CONSTANTS += (ModuleType, torch.dtype, torch.device, torch.Size)  # type: ignore[assignment]
 # Their objects on a layer, such as FSDP's state, look after themselves.
 MACHINERY = ("torch.", "accelerate.", "deepspeed.", "bitsandbytes.functional", "trainspeed.accelerate.", "logging")
+MACHINERY += ("lightning.", "pytorch_lightning.")  # type: ignore[assignment]
 # Most of a layer's attributes are of these types, and this runs for thousands of layers in each step.
 SIMPLEST, COLLECTIONS = {NoneType, bool, int, float, str}, {dict, OrderedDict, set, list}
 # These only hold other layers, and adapters bring hundreds of them.
@@ -189,9 +190,9 @@ class Snapshot:
         return tensor if tensor.requires_grad == wanted_gradient else _like(tensor, tensor.detach(), wanted_gradient)
 
     @contextlib.contextmanager
-    def restored(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-        """Gives the block its earlier state for a while, and yields the arguments."""
-        copier = _Copier(self._for_second_pass)
+    def restored(self, twin: Callable[[Tensor], Any] | None = None) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+        """Gives the block its earlier state for a while, and yields the arguments. `twin` may replace each tensor."""
+        copier = _Copier(twin or self._for_second_pass)
         call, earlier = copier.arguments(self._call), copier.attributes(self._attributes)
         latest = [vars(layer) for layer in self._layers]
         self._give(earlier)

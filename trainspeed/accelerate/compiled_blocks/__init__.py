@@ -90,7 +90,7 @@ def _worth_compiling(blocks: list[nn.Module]) -> list[nn.Module]:
     return [block for block in blocks if any("Norm" in type(layer).__name__ for layer in block.modules())] or blocks
 
 
-def calls(model: nn.Module, dynamic: bool, options: dict[str, Any]) -> Calls:
+def calls(model: nn.Module, dynamic: bool | None, options: dict[str, Any]) -> Calls:
     """What to run when each block, and each vocabulary's layer, is called."""
     blocks = _worth_compiling(repeated_blocks(model))
     compiled = {

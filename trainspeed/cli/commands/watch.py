@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from trainspeed import watch_messages
+from trainspeed import __version__, paths, watch_messages
 from trainspeed.cli import options
 from trainspeed.cli.commands.plot import PICTURES
 from trainspeed.errors import InputError
-from trainspeed.spec.config import Config
+from trainspeed.spec.config import Config, option
+from trainspeed.spec.switches import SCRIPT_CHANGES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +27,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-time", type=options.real, metavar="S", help="end the script S seconds after its first update")
     add("--python", metavar="PATH", help="its interpreter (default: this one)")
     add("--out", type=Path, metavar="FILE", help="also draw the chart, as `plot.py --run` does")
+    add = parser.add_argument_group("speeding it up").add_argument
+    add("--fast", dest="is_fast", action="store_true", help="try changes while it trains, and keep those that pay")
+    for name, label in SCRIPT_CHANGES.items():
+        add(
+            option(f"no_{name}"),
+            dest="left_out",
+            action="append_const",
+            const=name,
+            help=f"with --fast, leave out {label}",
+        )
     options.add_output(parser)
+
+
+def _decisions(command: list[str], args: argparse.Namespace) -> str:
+    """Where --fast keeps what it finds. An edit of the script, or another argument, makes it decide anew."""
+    text = Path(command[0]).read_bytes() if os.path.isfile(command[0]) else b""
+    asked = repr([os.getcwd(), command, sorted(args.left_out or []), args.steps, args.max_time, __version__])
+    return str(paths.cache_folder() / "decisions" / hashlib.sha256(text + asked.encode()).hexdigest()[:16])
 
 
 def _command(args: argparse.Namespace) -> list[str]:
@@ -43,6 +63,8 @@ def _command(args: argparse.Namespace) -> list[str]:
 
 def main(args: argparse.Namespace) -> int:
     command, config = _command(args), Config(**options.settings(args))
+    if args.left_out and not args.is_fast:
+        raise InputError(f"{option(f'no_{args.left_out[0]}')} needs --fast; without it, `watch` changes nothing.")
     if args.out and (args.out.suffix.casefold() not in PICTURES or not args.out.parent.is_dir()):
         raise InputError(
             f"--out {args.out} must name a file in an existing folder, and end in {' or '.join(PICTURES)}."
@@ -55,4 +77,9 @@ def main(args: argparse.Namespace) -> int:
     Outcome(args)  # refuses a bad --db before the script starts
     python = script.interpreter(args.python)
     report = partial(watching.report, args, config, run_record.identity(command), python)
-    return script.run([python, *command], watch_messages.Watching(None, args.steps, args.max_time), report)
+    asked = watch_messages.Watching(None, args.steps, args.max_time)
+    if args.is_fast:
+        asked = replace(
+            asked, is_fast=True, left_out=frozenset(args.left_out or ()), decisions=_decisions(command, args)
+        )
+    return script.run([python, *command], asked, report)

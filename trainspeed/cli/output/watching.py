@@ -18,7 +18,7 @@ from trainspeed.jobs.watch import likeness, reporter, run_record
 from trainspeed.jobs.watch.reporter import Watched
 from trainspeed.record import Run
 from trainspeed.report import labels
-from trainspeed.report.text import neighbours_text, run_summary, watch_advice, watch_summary
+from trainspeed.report.text import neighbours_text, run_summary, watch_advice, watch_fast, watch_summary
 from trainspeed.spec.config import Config
 
 NEVER_STEPPED = (
@@ -63,8 +63,12 @@ def _print(args: argparse.Namespace, run: Run, watched: Watched, place: str, nor
     warnings = watch_summary.warnings(run, watched)
     terminal.print_pairs([("Warning", f"{name}: {text}") for name, text in warnings], "yellow")
     terminal.print_pairs(normal, "green")
-    for number, piece in enumerate(watch_advice.advise(run, watched), 1):
+    terminal.print_pairs(watch_fast.lines(run, watched), "bold")
+    for number, piece in enumerate(advice := watch_advice.advise(run, watched), 1):
         terminal.print_pairs([(f"Advice {number}", piece.text), *([("", piece.place)] if piece.place else [])], "green")
+    terminal.print_pairs(watch_fast.pointer(run, watched, {piece.name for piece in advice}), "green")
+    for line in (watch_fast.shown(run, watched) or "").splitlines():
+        terminal.say(line)
 
 
 def _draw(run: Run, file: Path) -> None:
@@ -103,7 +107,7 @@ def report(
         print()  # A progress bar leaves its line open, and there is no telling whether one has.
         for run, watched in zip(runs, trainings, strict=True):
             advice = [piece.row() for piece in watch_advice.advise(run, watched)]
-            details = {name: run.details.get(name) for name in DETAILS}
+            details = {name: run.details.get(name) for name in DETAILS} | watch_fast.row(run, watched)
             terminal.print_json(
                 run.row() | details | {"outside": watch_summary.outside(run, watched), "advice": advice}
             )

@@ -35,7 +35,10 @@ def as_benchmark(run: Run, watched: Watched) -> Run | None:
     found = reference.footprints_of(names[0], size)
     usual: dict[str, Any] = {"num_classes": 10 if found and found.counts.has_classes else None, "model_hash": None}
     usual |= {"workers": None, "variant": None, "nodes": 1, "devices_per_node": run.world_size, "method": OWN_METHOD}
-    usual |= dict.fromkeys(["channels_last", "cudnn_benchmark", "rewrite", "cuda_graph", "clipped"], False)
+    usual |= {
+        name: bool(getattr(run, name))
+        for name in ("channels_last", "cudnn_benchmark", "rewrite", "cuda_graph", "clipped")
+    }
     return replace(run, model=names[0], input_size=size, **usual)
 
 

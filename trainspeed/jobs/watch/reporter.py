@@ -57,6 +57,9 @@ class Watched:
     def take(self, steps: Sequence[WatchedStep]) -> None:
         self.timeline.turn = max(1, self.script.loader.workers) if self.script.loader else 1
         self.timeline.add(steps)
+        if any((watch_messages.SETTLED, None) in step.spent for step in steps):  # Those were of other recipes.
+            for readings in (self.readings, self.loads, self.unconfirmed):
+                readings.clear()
         read_s = POLL_S * len(self.unconfirmed)
         if self.unconfirmed and self.timeline.is_steady(steps) and read_s < 1.5 * sum(step.seconds for step in steps):
             self.readings += (reading for reading, _ in self.unconfirmed)

@@ -21,6 +21,7 @@ from trainspeed.record import WATCHED_METHOD, Run
 from trainspeed.spec.config import Config
 from trainspeed.spec.precisions import BF16, FP16
 from trainspeed.spec.registry import SEQUENCE
+from trainspeed.spec.switches import REWRITE_VERSION, SWITCHES
 from trainspeed.watch_messages import UNSEEN_MODEL, OutlineCounts, WatchedScript
 
 # Waiting for data is the limit from this share of a step on.
@@ -137,6 +138,23 @@ def _timed(run: Run, watched: Watched, counting: Counting) -> Run:
     return run.with_details(tokens_interval=[tokens_per_s / reach, tokens_per_s * reach])
 
 
+def _with_speedup(run: Run, watched: Watched) -> Run:
+    """Against the script's own first steps, each side by its time for an element of the model's input."""
+    speeding, timeline = watched.script.speeding, watched.timeline
+    if not speeding:
+        return run
+    if not (speeding.gains and speeding.own_rate and speeding.latest_rate):
+        return run.with_details(speedup=1.0)
+    if not speeding.settled_after:
+        return run.with_details(speedup=speeding.own_rate / speeding.latest_rate)
+    if not timeline.has_settled:  # Its steps were of another size when they were timed.
+        return run
+    speedup = speeding.own_rate * timeline.elements / sum(block.seconds for block in timeline.steady())
+    margin = math.log(run.ci_high_s / run.step_time_s) if run.ci_high_s and run.step_time_s else math.inf
+    reach = math.exp(min(10, math.hypot(speeding.own_margin, margin)))
+    return run.with_details(speedup=speedup, speedup_interval=[speedup / reach, speedup * reach])
+
+
 def _begun(watched: Watched, settings: dict[str, Any], config: Config) -> Run:
     script, machine = watched.script, watched.script.machine
     memory = watched.out_of_memory.memory if watched.out_of_memory else script.memory
@@ -155,6 +173,9 @@ def _begun(watched: Watched, settings: dict[str, Any], config: Config) -> Run:
         "stop_reason": watched.stop_reason,
         **settings | _precision(script),
     }
+    if script.speeding:
+        settings |= {name: True for name in SWITCHES if script.speeding.has(name)}
+        settings["rewrite_version"] = REWRITE_VERSION if script.speeding.has("rewrite") else None
     if watched.card:
         machine = replace(machine, device=replace(machine.device, driver=watched.card.driver()))
     run = run_record.begun(settings, machine, config)
@@ -178,7 +199,7 @@ def as_run(watched: Watched, names: dict[str, Any], config: Config, batch_size: 
     run = _begun(watched, names | settings | {"warmup_steps": timeline.warmup_steps}, config)
     if watched.card and watched.readings:
         run = run_record.with_telemetry(run, [telemetry.summarise(list(watched.readings), None, watched.card.limits())])
-    run = plausibility.checked(_timed(run, watched, counting))
+    run = _with_speedup(plausibility.checked(_timed(run, watched, counting)), watched)
     if watched.script.loader:
         speedup = 1 / _fed_share(watched, steady, waiting_share)
         run = replace(run, data_wait_s=steady.wait_s / steady.work.steps, speedup_if_fed=speedup)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from trainspeed.jobs.watch import work
 from trainspeed.jobs.watch.work import Work
 from trainspeed.record import Sample
-from trainspeed.watch_messages import Place, WatchedStep
+from trainspeed.watch_messages import SETTLED, Place, WatchedStep
 
 KINDS = ("start-up", "data", "step", "evaluation", "checkpoints", "restarts", "compiling", "other pauses")
 # So many steps are held back at first, and remembered later, to know what a usual one is.
@@ -95,22 +95,29 @@ class Timeline:
         self.totals = dict.fromkeys(KINDS, 0.0)
         # The seconds of each kind in stretches of equal length, which doubles whenever there are too many.
         self.bins, self.bin_s = list[list[float]](), 0.05
-        self._blocks, self._open, self._block_turns = list[Block](), Block(), 1
         # Workers deliver in turns, so a block is a whole number of turns.
         self.turn = 1
-        # Every step since the first, pauses included, and the sizes of the steady ones.
-        self.whole, self.sizes = Block(), work.Sizes()
-        # In the steady steps: the seconds of each timed call by its kind and place, and where the script was found.
-        self.spent: dict[tuple[str, Place], float] = {}
-        self.found_at: dict[tuple[str, Place], float] = {}
-        # The steps after the first in which something was compiled, and what they lost by it.
-        self.recompiles, self.recompiling_s = 0, 0.0
-        # How many steady steps have each cause in them, as it is too common to be an interruption.
-        self.included = Counter[str]()
+        # Every step since the first, pauses included.
+        self.whole = Block()
+        self._forget_steady_steps()
+        # Under --fast: whether its trials are over, and whether the steady steps so far are still those from them.
+        self.has_settled = self._has_trials = False
         self._held, self._recent, self._is_warm = list[WatchedStep](), deque[WatchedStep](maxlen=RECENT_STEPS), False
         # Whether a usual step has batches of several loaders, and whether it calls a model with gradients off.
         self.mixes_loaders = self.has_frozen_calls = False
         self.spend("start-up", start_up_s)
+
+    def _forget_steady_steps(self) -> None:
+        self._blocks, self._open, self._block_turns = list[Block](), Block(), 1
+        # Their sizes, and the elements of all their models' inputs.
+        self.sizes, self.elements = work.Sizes(), 0
+        # The seconds of each timed call by its kind and place, and where the script was found.
+        self.spent: dict[tuple[str, Place], float] = {}
+        self.found_at: dict[tuple[str, Place], float] = {}
+        # The steps after the first in which something was compiled, and what they lost by it.
+        self.recompiles, self.recompiling_s = 0, 0.0
+        # How many of them have each cause in them, as it is too common to be an interruption.
+        self.included = Counter[str]()
 
     def spend(self, kind: str, seconds: float) -> None:
         if seconds <= 0:
@@ -153,7 +160,7 @@ class Timeline:
         expected_s = usual.work_s * max(1, _size(step) / usual.size if usual.size else 1)
         if "compiling" in causes and index and "evaluation" not in causes:
             self.recompiles, self.recompiling_s = self.recompiles + 1, self.recompiling_s + max(0, work_s - expected_s)
-        is_first = index == 0
+        is_first, self._has_trials = index == 0, self._has_trials or (SETTLED, None) in step.spent
         rare = [cause for cause in causes if cause not in common]
         self._is_warm = self._is_warm or not (is_first or step.skipped or rare or work_s > WARM * expected_s)
         if is_first or not (self._is_warm or rare):
@@ -165,6 +172,9 @@ class Timeline:
             self.spend("data", step.wait_s)
             self.spend("step", work_s)
             if not step.skipped:
+                if self._has_trials:
+                    self._forget_steady_steps()
+                    self.has_settled, self._has_trials = True, False
                 self.included.update(causes)
                 self._count(step, block)
 
@@ -182,6 +192,7 @@ class Timeline:
 
     def _count(self, step: WatchedStep, block: Block) -> None:
         self.sizes.add(step, block.work)
+        self.elements += _size(step) or 1
         for key, seconds in step.spent.items():
             self.spent[key] = self.spent.get(key, 0) + seconds
         for function, place, seconds in step.found_at:

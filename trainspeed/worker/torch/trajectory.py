@@ -9,21 +9,13 @@ from torch import Tensor, nn
 
 from trainspeed.protocol import FirstLoss, FirstStep, Trace, Trajectory
 from trainspeed.worker.torch.batches import tensors
+from trainspeed.worker.torch.dropout import turn_off_dropout
 from trainspeed.worker.torch.evidence import spaced_values
 from trainspeed.worker.torch.model_file import ModelFile
 from trainspeed.worker.torch.trainer import Trainer
 
 UPDATES = 6  # three before a graph's capture, and three replays
 VALUES_PER_TENSOR = 256
-DROP_RATES = ("dropout", "attention_dropout", "drop_prob", "drop_rate")
-
-
-def turn_off_dropout(model: nn.Module) -> None:
-    for module in model.modules():
-        kind = type(module).__name__
-        for name in ("p",) if "Dropout" in kind or kind == "StochasticDepth" else DROP_RATES:
-            if isinstance(getattr(module, name, None), float):
-                setattr(module, name, 0.0)
 
 
 def fill_empty_matrices(model: nn.Module) -> None:

@@ -94,7 +94,7 @@ def _reachable(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any, An
                     yield found[0], found[1], value if found[2] is None and not is_dict else found[2]
 
 
-def _names_in(frame: types.FrameType) -> list[tuple[str, Any]]:
+def names_in(frame: types.FrameType) -> list[tuple[str, Any]]:
     local = frame.f_locals
     names = [*local.items(), *frame.f_globals.items()]
     # Before Python 3.13 this is a copy that the frame keeps, and with it tensors that the script has let go of.
@@ -108,7 +108,7 @@ def _variables() -> dict[str, _Variable]:
     """Those of the script's running functions that could be growing."""
     found, left = dict[str, _Variable](), MOST_VARIABLES
     for frame in places.own_frames(sys._getframe()):
-        for start in _names_in(frame):
+        for start in names_in(frame):
             for name, value, owner in _reachable(*start, depth=0):
                 if (left := left - 1) < 0:
                     return found

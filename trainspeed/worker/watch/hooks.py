@@ -131,14 +131,16 @@ class Hooks:
             self.settings.graphs = lambda: utils.counters.get("stats", {}).get("unique_graphs", 0)  # type: ignore[call-overload]
 
     def note_autocast(self, context: Any) -> None:
-        if context._enabled and torch.is_grad_enabled():
+        is_ours = self.watcher.speeder and self.watcher.speeder.is_acting
+        if context._enabled and torch.is_grad_enabled() and not is_ours:
             self.settings.autocast[context.device] = context.fast_dtype, time.time()
 
     # Models and their backward passes. These are written out, as they run in every step.
 
     def listen_to_models(self) -> None:
         """A hook would be saved, copied, scripted and compiled with the model. This leaves the model as it is."""
-        call = nn.Module.__call__
+        call: Any = nn.Module.__call__
+        is_in_compiled_function = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)
 
         @functools.wraps(call)
         def calling(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
@@ -149,8 +151,11 @@ class Hooks:
                 started = self.safely(watcher.calling, module, (arguments, keywords))
             elif watcher.models.listens_to_layers:
                 self.safely(watcher.models.calling_layer, module, arguments)
+            run = call
+            if watcher.speeder and not is_in_compiled_function():
+                run = watcher.speeder.models.get(id(module), call)
             try:
-                result = call(module, *arguments, **keywords)
+                result = run(module, *arguments, **keywords)
             except BaseException as error:
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 if started:
@@ -175,7 +180,11 @@ class Hooks:
             watcher, accumulates = self.watcher, keywords.get("accumulate_grad", True)
             started = None if is_dynamo_compiling() else self.safely(watcher.before_backward, accumulates, self.safely)
             try:
-                result = run(*arguments, **keywords)
+                if started and watcher.speeder:
+                    with watcher.speeder.backward(*arguments[2:4], accumulates):  # type: ignore[call-arg]
+                        result = run(*arguments, **keywords)
+                else:
+                    result = run(*arguments, **keywords)
             except BaseException as error:
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 if started:
@@ -219,12 +228,18 @@ class Hooks:
     def note_optimizer(self, optimizer: Any, *_: Any) -> None:
         self.watcher.post_if_trained()
         self.watcher.optimizers.made(optimizer)
+        if self.asked.is_fast:
+            self.settings.note_model_names()
 
-    def before_update(self, _: Any, arguments: Any, keywords: Any) -> None:
+    def before_update(self, optimizer: Any, arguments: Any, keywords: Any) -> None:
         closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
         self.safely(self.watcher.updating, closure is not None)
+        if speeder := self.watcher.speeder:
+            self.safely(speeder.safely, speeder.before_update, optimizer)
 
     def after_update(self, optimizer: Any, *_: Any) -> None:
+        if speeder := self.watcher.speeder:
+            self.safely(speeder.safely, speeder.after_update, optimizer)
         if self.safely(self.watcher.updated, optimizer):
             self.finish()
             if self.watcher.ending.can_end():
@@ -295,6 +310,8 @@ def install(asked: str, after_import: AfterImport) -> None:
     hooks.around(torch.autocast, "__enter__", hooks.note_autocast, None)
     hooks.around(torch.autograd.set_detect_anomaly, "__init__", None, hooks.note_anomaly_mode)
     hooks.around(torch.autograd.detect_anomaly, "__enter__", None, hooks.note_anomaly_mode)
+    if hooks.asked.is_fast:
+        loaders.let_speeder_serve(hooks)
     loaders.listen_to_batches(hooks)
     loaders.listen_to_class(hooks, DataLoader)
     after_import(

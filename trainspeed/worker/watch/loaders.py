@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainspeed.watch_messages import WatchedLoader
@@ -52,6 +52,44 @@ def _loading(iterator: Any) -> _Loading:
         return iterator._trainspeed
 
 
+def sizes_of(iterator: Any) -> deque[int | None]:
+    return _loading(iterator).sizes
+
+
+def size_of(indices: Any) -> int | None:
+    return len(indices) if isinstance(indices, (list, tuple)) else None
+
+
+def let_speeder_serve(hooks: Hooks) -> None:
+    """Only under --fast. Call it before `listen_to_batches`, so that our workers' batches are timed like any others."""
+    own_iterator, next_batch = DataLoader._get_iterator, _BaseDataLoaderIter.__next__
+
+    @functools.wraps(own_iterator)
+    def new_iterator(loader: Any) -> Any:
+        feeder = (speeder := hooks.watcher.speeder) and speeder.feeder_of(id(loader))
+        ours = speeder.safely(feeder.new_iterator) if speeder and feeder else None
+        return own_iterator(loader) if ours is None else ours
+
+    @functools.wraps(next_batch)
+    def serving(iterator: Any) -> Any:
+        speeder, loading = hooks.watcher.speeder, _loading(iterator)
+        if speeder and loading.loader and (feeder := speeder.feeder_of(loading.loader[0])):
+            speeder.safely(feeder.attend, iterator)
+        elif (feed := vars(iterator).get("_next_data")) and not feed.is_of(iterator):
+            del iterator._next_data
+        try:
+            batch = next_batch(iterator)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        if speeder and loading.loader:
+            speeder.safely(speeder.batch_served, loading.loader[0], batch, loading.is_fresh)
+        return batch
+
+    hooks.replace(DataLoader, "_get_iterator", new_iterator)
+    hooks.replace(_BaseDataLoaderIter, "__next__", serving)
+
+
 def listen_to_class(hooks: Hooks, kind: Any) -> None:
     """DataLoader, or a subclass that makes its iterators itself."""
 
@@ -90,7 +128,7 @@ def listen_to_batches(hooks: Hooks) -> None:
     def recording_size(iterator: Any) -> Any:
         index = next_index(iterator)
         if loading := getattr(iterator, "_trainspeed", None):
-            loading.sizes.append(len(index) if isinstance(index, (list, tuple)) else None)
+            loading.sizes.append(size_of(index))
         return index
 
     @functools.wraps(next_batch)

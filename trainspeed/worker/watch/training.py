@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,12 +17,15 @@ from trainspeed.watch_messages import OutOfMemory, WatchedLoader, WatchedModel, 
 from trainspeed.worker import host
 from trainspeed.worker.torch import devices, parallel, precision
 from trainspeed.worker.torch.optimizers import name_of
-from trainspeed.worker.watch import places
+from trainspeed.worker.watch import growth, places
 from trainspeed.worker.watch.clocks import CudaClock
 from trainspeed.worker.watch.growth import Growth
 from trainspeed.worker.watch.lead import Optimizers
 from trainspeed.worker.watch.memory import Memory
 from trainspeed.worker.watch.models import Models
+
+if TYPE_CHECKING:
+    from trainspeed.worker.watch.fast.speeder import Speeder
 
 # The steps of a training in which synchronisations are looked for.
 LOOKED_AT = range(4, 8)
@@ -37,6 +41,23 @@ class Settings:
         self.autocast: dict[str, tuple[torch.dtype, float]] = {}
         # Counts the compiled graphs, once the script has called for the compiler.
         self.graphs: Callable[[], int] | None = None
+        # Under --fast, the variable that held each model when an optimizer was made.
+        self.model_names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+    def note_model_names(self) -> None:
+        frame = next(places.own_frames(sys._getframe()), None)
+        variables = growth.names_in(frame) if frame else []
+        attributes = [
+            (f"self.{key}", each)
+            for name, value in variables
+            if name == "self"
+            for key, each in getattr(value, "__dict__", {}).items()
+        ]
+        for name, value in reversed([*variables, *attributes]):
+            if issubclass(type(value), torch.nn.Module):
+                self.model_names.update(
+                    {each: f"{name}.{path}".rstrip(".") for path, each in value.named_modules() if "." not in path}
+                )
 
     def note_place(self, name: str) -> None:
         self.places[name] = places.current()
@@ -51,7 +72,7 @@ class Training:
     def __init__(self, number: int, device: torch.device, first_step: int, began_at: float, settings: Settings) -> None:
         self.number, self.device, self._first_step, self._began_at = number, device, first_step, began_at
         self._settings, self.clock = settings, CudaClock(device) if device.type == "cuda" else None
-        self._machine = Machine(*_described(device), torch.get_num_threads())
+        self.machine = Machine(*_described(device), torch.get_num_threads())
         self._world_size = torch.distributed.get_world_size() if parallel.has_joined() else 1
         self.loader: tuple[int, WatchedLoader] | None = None
         self.model, self._optimizer, self._is_fused = WatchedModel(), "", False
@@ -88,14 +109,14 @@ class Training:
         self._synchronisations.stop()
         self.is_young = False
 
-    def describe(self, memory: Memory | None) -> None:
+    def describe(self, memory: Memory | None, speeder: Speeder | None) -> None:
         settings, self.described_at = self._settings, time.perf_counter()
         dtype, entered_at = settings.autocast.get(self.device.type, (None, 0.0))
         is_compiled = bool(settings.graphs and settings.graphs())
         # Compiled code enters it only while it is being compiled. A step may enter it before it calls its model.
         is_cast = dtype is not None and (is_compiled or entered_at >= self._began_at - 1)
         self.script = WatchedScript(
-            self._machine,
+            self.machine,
             self._world_size,
             self.model,
             autocast=precision.NAMES.get(dtype) if dtype and is_cast else None,
@@ -109,6 +130,8 @@ class Training:
             memory=memory.peak() if memory else None,
             growth=self.growth.found(),
         )
+        if speeder:
+            self.script = speeder.with_changes(self.script)
 
     def message(self, stop_reason: str | None, out_of_memory: OutOfMemory | None = None) -> WatchedSteps:
         """As it was last described."""

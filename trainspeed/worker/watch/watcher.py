@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,9 @@ from trainspeed.worker.watch.lead import Optimizers
 from trainspeed.worker.watch.outbox import Outbox
 from trainspeed.worker.watch.sampler import Sampler
 from trainspeed.worker.watch.training import Settings, Training
+
+if TYPE_CHECKING:
+    from trainspeed.worker.watch.fast.speeder import Speeder
 
 SEND_EVERY_S = 1.0
 # How often an update checks whether the card is behind.
@@ -43,7 +46,8 @@ def _is_traced() -> bool:
 
 class Watcher:
     def __init__(self, asked: Watching, settings: Settings, on_first_step: Callable[[], None]) -> None:
-        self.settings, self._on_first_step = settings, on_first_step
+        self.asked, self.settings, self._on_first_step = asked, settings, on_first_step
+        self.speeder: Speeder | None = None
         self.outbox, self.ending, self.optimizers = Outbox(asked.folder), Ending(asked), Optimizers()
         outline_path = os.path.join(asked.folder, self.outbox.name) if asked.folder else None
         self.models = models.Models(self.optimizers.known, outline_path)
@@ -269,6 +273,12 @@ class Watcher:
         self.models.has_news, self._due_at = True, 0.0
         self.sampler.found = []
         self.sampler.start()
+        if self.asked.is_fast:
+            from trainspeed.worker.watch.fast.speeder import Speeder
+
+            if self.speeder:
+                self.speeder.stop()
+            self.speeder = Speeder(self, self.training)
 
     def end_step(self, skipped: bool) -> None:
         training, now = self.training, perf_counter()
@@ -299,9 +309,12 @@ class Watcher:
         self.outbox.steps.append(
             [*times, host_s, self.training_s, *loaded, trained, self._evaluations, skipped, self._spent, found]
         )
+        parts_s, other_work, spent = (self._loading_s, self.training_s), self._evaluations + others, self._spent
         self._start_step()
         self.steps += 1
         self.out_of_memory = None
+        if self.speeder:
+            self.speeder.safely(self.speeder.step_ended, trained, parts_s, other_work, spent)
         if now >= self._due_at or self.steps % BEHIND_EVERY == 4 or training.is_young:
             self._between_steps(training, now, host_s)
 
@@ -329,7 +342,7 @@ class Watcher:
         if self.models.memory and self.models.memory.between_steps(self.models.has_evaluated):
             self.models.wants_look = True
         self.models.has_evaluated = False
-        self.training.describe(self.models.memory)
+        self.training.describe(self.models.memory, self.speeder)
         self.outbox.post(self.training.message(stop_reason, self.out_of_memory), self.training.clock)
 
     def post_if_trained(self) -> None:
@@ -372,6 +385,8 @@ class Watcher:
 
     def stop(self) -> None:
         self.sampler.is_on = False
+        if self.speeder:
+            self.speeder.stop()
         self.models.stop_looking()
         if self.training:
             self.training.stop()

@@ -1,0 +1,80 @@
+"""Runs a training script, times some of its steady steps by a clock of its own, and ends it.
+
+python benchmarks/clock.py FIRST_STEP STEPS SCRIPT [its arguments]
+
+Several may run at once. They share the card through a lock, which each gives up for a step in which it compiles.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import runpy
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from statistics import fmean, median
+from typing import Any
+
+import torch
+import torch._dynamo
+from filelock import FileLock
+from torch.optim import optimizer as optimizers
+
+CARD = FileLock(os.path.join(tempfile.gettempdir(), "trainspeed-card.lock"), thread_local=False)
+
+
+def is_trying() -> bool:
+    """Whether `watch --fast` is still at its trials."""
+    owners = (getattr(hook, "__self__", None) for hook in optimizers._global_optimizer_post_hooks.values())
+    speeders = (owner.watcher.speeder for owner in owners if hasattr(owner, "watcher"))
+    return any(speeder and speeder.is_trying for speeder in speeders)
+
+
+class Clock:
+    def __init__(self, first_step: int, steps: int) -> None:
+        self.first_step, self.steps, self.done, self.lead = first_step, steps, 0, None
+        self.marks: list[Any] = []
+
+    def after_update(self, optimizer: Any, *_: Any) -> None:
+        take_card()
+        self.lead = self.lead or optimizer
+        if optimizer is not self.lead:
+            return
+        self.done += 1
+        if is_trying():
+            self.first_step = max(self.first_step, self.done + 5)
+        if self.done < self.first_step:
+            return
+        if torch.cuda.is_available():
+            self.marks.append(torch.cuda.Event(enable_timing=True))
+            self.marks[-1].record()
+        else:
+            self.marks.append(time.perf_counter())
+        if len(self.marks) > self.steps:
+            self.end()
+
+    def end(self) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            times = [start.elapsed_time(end) for start, end in pairwise(self.marks)]
+        else:
+            times = [1000 * (end - start) for start, end in pairwise(self.marks)]
+        print("\n" + json.dumps({"clock": self.first_step, "mean_ms": fmean(times), "median_ms": median(times)}))
+        CARD.release(force=True)
+        sys.exit(0)
+
+
+def take_card() -> None:
+    if not CARD.is_locked:
+        CARD.acquire()
+        time.sleep(0.1)  # The last holder's work may still be on the card.
+
+
+if __name__ == "__main__":
+    optimizers.register_optimizer_step_post_hook(Clock(int(sys.argv[1]), int(sys.argv[2])).after_update)
+    torch._dynamo.on_compile_start(lambda *_: CARD.release(force=True))
+    sys.argv = sys.argv[3:]
+    sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
+    runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,0 +1,139 @@
+"""What does `watch --fast` gain on a script, and does it still train? Both need a GPU.
+
+python benchmarks/watching_fast.py speed [--unedited BAR] [--by-hand COPY BAR] [--edits] SCRIPT [its arguments]
+python benchmarks/watching_fast.py accuracy          needs scikit-learn, for its handwritten digits
+
+Times are by clock.py. --edits also times a copy that has the edits which `watch --fast` printed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import json
+import os
+import re
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from common import BENCHMARK, ROOT, timed, verdict
+
+FAST = [*BENCHMARK, "watch", "--fast", "--json", "--no-save"]
+DIGITS = """
+import json, sys, torch, torchvision
+from sklearn.datasets import load_digits
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+digits, steps, step = load_digits(), 1000, 0
+images, labels = torch.tensor(digits.images / 16).float()[:, None], torch.tensor(digits.target)
+def enlarged(images):
+    return functional.interpolate(images.cuda(), 128, mode="bilinear").repeat(1, 3, 1, 1)
+torch.manual_seed(int(sys.argv[1]))
+loader = DataLoader(TensorDataset(images[:1024], labels[:1024]), 128, shuffle=True)
+model = torchvision.models.resnet18(num_classes=10).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=steps, pct_start=0.6)
+while step < steps:
+    for x, y in loader:
+        shift = torch.randint(-16, 17, (2,)).tolist()
+        loss = functional.cross_entropy(model(enlarged(x).roll(shift, (2, 3))), y.cuda())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        step += 1
+with torch.no_grad():
+    guesses = torch.cat([model.eval()(enlarged(part)).argmax(1).cpu() for part in images[1024:].split(128)])
+print(json.dumps({"accuracy": (guesses == labels[1024:]).float().mean().item()}))
+"""
+
+
+def printed(command: list[str], **options: Any) -> dict[str, Any]:
+    """All that it printed as JSON. Each start has a cache of decisions to itself."""
+    with tempfile.TemporaryDirectory() as cache:
+        _, done = timed(command, env=os.environ | {"XDG_CACHE_HOME": cache}, **options)
+    if done.returncode:
+        sys.exit(done.stderr[-4000:])
+    lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"')]
+    return {key: value for line in lines for key, value in line.items()} | {"stderr": done.stderr}
+
+
+def edited(source: str, code: str) -> str:
+    """The source with the edits made as they are worded."""
+    lines, tree = source.splitlines(), ast.parse(source)
+    edits = re.findall(r"(?m)^# \S+:(\d+), (.*):\n((?:[^#\n].*\n?)+)", code)
+    for number, where, text in sorted(edits, key=lambda edit: (-int(edit[0]), edit[1].startswith("before"))):
+        index, added = int(number) - 1, text.splitlines()
+        indent = lines[index][: -len(lines[index].lstrip())]
+        if where.startswith("before"):
+            lines[index:index] = [indent + line for line in added]
+        elif where.startswith("around"):
+            lines[index : index + 1] = [indent + added[0], "    " + lines[index]]
+        else:
+            call = next(node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.lineno == index + 1)
+            keywords = [*call.keywords, *ast.parse(f"f({added[0]})", mode="eval").body.keywords]
+            call.keywords = list({each.arg: each for each in keywords}.values())
+            lines[index] = lines[index][: call.col_offset] + ast.unparse(call)
+    return "\n".join(lines) + "\n"
+
+
+def speed(args: argparse.Namespace) -> None:
+    script, *arguments = args.command
+    script = os.path.abspath(script)
+
+    def clocked(start: list[str], file: str) -> dict[str, Any]:
+        clock = [str(ROOT / "benchmarks" / "clock.py"), str(args.first_step), str(args.steps)]
+        return printed([*start, *clock, os.path.abspath(file), *arguments], cwd=os.path.dirname(script))
+
+    def compare(name: str, ours: dict[str, Any], other: dict[str, Any], bar: float, most: float = 1e9) -> None:
+        ratio = other["mean_ms"] / ours["mean_ms"]
+        figure = f"{ratio:.3f} x, {ours['mean_ms']:.2f} against {other['mean_ms']:.2f} ms"
+        figure += f" (medians {ours['median_ms']:.2f} and {other['median_ms']:.2f}; from steps {ours['clock']} and {other['clock']})"
+        verdict(f"{os.path.basename(script)} against {name}", figure, f"{bar} x", bar <= ratio <= most)
+
+    with ThreadPoolExecutor() as pool, tempfile.TemporaryDirectory() as folder:
+        others = {"unedited": (script, args.unedited), "by hand": args.by_hand or (None, None)}
+        running = {name: pool.submit(clocked, [sys.executable], file) for name, (file, bar) in others.items() if bar}
+        ours = clocked(FAST, script)
+        print(ours["stderr"][ours["stderr"].rfind("  Step time") :], flush=True)
+        if args.edits:
+            (copy := Path(folder, "edited.py")).write_text(edited(Path(script).read_text(), ours["code"]))
+            os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+            applied = pool.submit(clocked, [sys.executable], str(copy))
+        for name, future in running.items():
+            compare(name, ours, future.result(), float(others[name][1]))
+        if args.edits:
+            compare("its edits, applied", ours, applied.result(), 0.95, 1.05)
+
+
+def accuracy(_: argparse.Namespace) -> None:
+    with ThreadPoolExecutor(6) as pool, tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "digits.py")).write_text(DIGITS)
+        commands = [[*start, str(script), str(seed)] for start in ([sys.executable], FAST) for seed in range(3)]
+        rows = list(pool.map(printed, commands))
+    plain, ours = ([row["accuracy"] for row in part] for part in (rows[:3], rows[3:]))
+    figure = " against ".join(", ".join(f"{each:.2%}" for each in side) for side in (ours, plain))
+    is_within = abs(fmean(ours) - fmean(plain)) <= max(max(side) - min(side) for side in (ours, plain))
+    verdict("accuracy", f"{figure}; kept {[row['kept'] for row in rows[3:]]}", "within the seeds' spread", is_within)
+    print(rows[-1]["stderr"][rows[-1]["stderr"].rfind("  Sped up") :])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    commands.add_parser("accuracy").set_defaults(run=accuracy)
+    (timing := commands.add_parser("speed")).set_defaults(run=speed)
+    timing.add_argument("--unedited", type=float, metavar="BAR")
+    timing.add_argument("--by-hand", nargs=2, metavar=("COPY", "BAR"))
+    timing.add_argument("--edits", action="store_true")
+    timing.add_argument(
+        "--first-step", type=int, default=20, help="the timing begins there, or once the trials are over"
+    )
+    timing.add_argument("--steps", type=int, default=64)
+    timing.add_argument("command", nargs=argparse.REMAINDER)
+    given = parser.parse_args()
+    given.run(given)

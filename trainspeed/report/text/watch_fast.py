@@ -1,0 +1,139 @@
+"""What `watch --fast` did to a script, and the edits that do the same."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from trainspeed import units
+from trainspeed.jobs.watch.reporter import Watched
+from trainspeed.record import Run
+from trainspeed.spec.switches import SCRIPT_CHANGES
+from trainspeed.watch_messages import Place, SpedModel, Speeding
+
+# The advice that --fast can follow by itself.
+MENDED = {"workers", "persistent_workers", "pin_memory", "mixed_precision", "fused", "host"}
+
+
+def pointer(run: Run, watched: Watched, advice: set[str]) -> Iterator[tuple[str, str]]:
+    """For a script that was only watched."""
+    could_compile = run.device_type == "cuda" and run.limited_by == "device" and not watched.script.is_compiled
+    if run.status == "ok" and not watched.script.speeding and (advice & MENDED or could_compile):
+        yield "Faster", "`watch --fast` tries changes on this script while it runs, and keeps those that pay."
+
+
+def _labels(names: list[str]) -> str:
+    return ", ".join(SCRIPT_CHANGES[name] for name in names)
+
+
+def _speed(run: Run) -> Iterator[tuple[str, str]]:
+    speedup, (low, high) = run.details["speedup"], run.details.get("speedup_interval") or (None, None)
+    assert run.step_time_s
+    text = units.ratio(speedup) + (f" ({units.number(low)} to {units.number(high)})" if low and high else "")
+    if low:  # The steady steps have the recipe that was kept.
+        rate, unit = (run.throughput, units.rate([run.row()])) if run.throughput else (1 / run.step_time_s, "steps/s")
+        unit = "sequences/s" if run.tokens_per_s and run.throughput else unit
+        text += f", from {units.number(rate / speedup, 4)} to {units.number(rate, 4)} {unit}"
+    yield "Sped up", text
+
+
+def _cost(run: Run, speeding: Speeding) -> Iterator[tuple[str, str]]:
+    cost, speedup = f"cost {units.duration(speeding.lost_s, 2)}", run.details.get("speedup") or 1
+    if not speeding.settled_after:
+        yield "Trying", f"{cost}. The script ended before it was done, so the step time above includes the trials."
+        return
+    cost += f", in the first {units.count(speeding.settled_after, 'step')}"
+    if speedup > 1 and run.step_time_s and (steps := math.ceil(speeding.lost_s / (run.step_time_s * (speedup - 1)))):
+        cost += f". That is won back in {units.count(steps, 'step')}"
+    yield "Trying", cost + (". It began from an earlier start's decisions" if speeding.is_from_cache else "")
+
+
+def lines(run: Run, watched: Watched) -> Iterator[tuple[str, str]]:
+    if not (speeding := watched.script.speeding):
+        return
+    if not speeding.gains:
+        yield "Sped up", "no, as no change was kept"
+    elif run.details.get("speedup"):
+        yield from _speed(run)
+    yield from _cost(run, speeding)
+    for index, (names, gain) in enumerate(speeding.gains):
+        yield "" if index else "Kept", f"{_labels(names)}: {units.ratio(gain)}"
+    by_reason = defaultdict(list)
+    for name, reason in speeding.dropped.items():
+        by_reason[reason].append(name)
+    for index, (reason, names) in enumerate(by_reason.items()):
+        yield "" if index else "Dropped", f"{_labels(names)}: {reason}"
+
+
+def _edit(place: Place, where: str, added: list[str]) -> Iterator[str]:
+    if added:
+        yield f"# {place.partition(': ')[0] if place else 'Where the training is set up'}, {where}:"
+        yield from added
+
+
+def _compiling(model: SpedModel) -> list[str]:
+    name, is_rewritten = model.name, "rewrite" in model.changes
+    lines = ["import trainspeed"] if is_rewritten or model.by_block else []
+    lines += [f"trainspeed.accelerate({name})"] if is_rewritten else []
+    settings = ["dynamic=True"] if model.is_dynamic else []
+    if model.by_block:
+        return [*lines, f"trainspeed.accelerate.compile_blocks({', '.join([name, *settings])})"]
+    options = [f"trainspeed.accelerate.compiler_options({name})"] if is_rewritten else []
+    options += ['{"triton.cudagraphs": True}'] if "cuda_graph" in model.changes else []
+    settings += [f"options={' | '.join(options)}"] if options else []
+    return [*lines, f"{name}.compile({', '.join(settings)})"]
+
+
+def _set_up(model: SpedModel) -> list[str]:
+    lines = ['torch.set_float32_matmul_precision("high")'] if "tf32" in model.changes else []
+    lines += ["torch.backends.cudnn.benchmark = True"] if "cudnn_benchmark" in model.changes else []
+    if "channels_last" in model.changes:
+        lines += [f"{model.name}.to(memory_format=torch.channels_last{'_3d' if model.takes_volumes else ''})"]
+    return lines + (_compiling(model) if "compile" in model.changes else [])
+
+
+def code(run: Run, watched: Watched) -> str | None:
+    """Each edit is a comment with its file and line, and then what to add there."""
+    speeding, loader = watched.script.speeding, watched.script.loader
+    if not speeding or not speeding.gains:
+        return None
+    kept, edits = {name for names, _ in speeding.gains for name in names}, list[str]()
+    if "loader" in kept and loader:
+        pinned = ", pin_memory=True" if loader.pins_memory else ""
+        where = "as arguments of the DataLoader that is made there"
+        edits += _edit(loader.place, where, [f"num_workers={loader.workers}, persistent_workers=True{pinned}"])
+    for model in speeding.models:
+        edits += _edit(model.optimizer_place, "before that line", _set_up(model))
+    for place in speeding.optimizer_places if "fused_optimizer" in kept else ():
+        edits += _edit(place, "as an argument of the optimizer that is made there", ["fused=True"])
+    for model in speeding.models:
+        if "bf16" in model.changes:
+            autocast = f'with torch.autocast("{run.device_type}", torch.bfloat16):'
+            edits += _edit(model.call_place, f"around the call of {model.name} and its loss", [autocast])
+    if any("cuda_graph" in model.changes for model in speeding.models):
+        begin = ["torch.compiler.cudagraph_mark_step_begin()"]
+        edits += _edit(
+            speeding.models[0].call_place, "before that line, if it is a step's first call of a model", begin
+        )
+    return "\n".join(edits)
+
+
+def shown(run: Run, watched: Watched) -> str | None:
+    edits = code(run, watched)
+    return edits and f"\nThese edits give the same speed under plain python:\n\n{textwrap.indent(edits, '    ')}"
+
+
+def row(run: Run, watched: Watched) -> dict[str, Any]:
+    """The keys of --json."""
+    if not (speeding := watched.script.speeding):
+        return {}
+    return {
+        **{name: run.details.get(name) for name in ("speedup", "speedup_interval")},
+        "trying_s": round(speeding.lost_s, 3),
+        "kept": list(dict.fromkeys(name for names, _ in speeding.gains for name in names)),
+        "dropped": speeding.dropped,
+        "code": code(run, watched) or "",
+    }

@@ -1,0 +1,15 @@
+"""Turns a model's dropout off, so that two runs of it can be compared."""
+
+from __future__ import annotations
+
+from torch import nn
+
+DROP_RATES = ("dropout", "attention_dropout", "drop_prob", "drop_rate")
+
+
+def turn_off_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        kind = type(module).__name__
+        for name in ("p",) if "Dropout" in kind or kind == "StochasticDepth" else DROP_RATES:
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
