@@ -92,7 +92,8 @@ def speed(args: argparse.Namespace) -> None:
     def compare(name: str, ours: dict[str, Any], other: dict[str, Any], bar: float, most: float = 1e9) -> None:
         ratio = other["mean_ms"] / ours["mean_ms"]
         figure = f"{ratio:.3f} x, {ours['mean_ms']:.2f} against {other['mean_ms']:.2f} ms"
-        figure += f" (medians {ours['median_ms']:.2f} and {other['median_ms']:.2f}; from steps {ours['clock']} and {other['clock']})"
+        figure += f" (medians {ours['median_ms']:.2f} and {other['median_ms']:.2f};"
+        figure += f" from steps {ours['clock']} and {other['clock']})"
         verdict(f"{os.path.basename(script)} against {name}", figure, f"{bar} x", bar <= ratio <= most)
 
     with ThreadPoolExecutor() as pool, tempfile.TemporaryDirectory() as folder:

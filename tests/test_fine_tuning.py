@@ -223,6 +223,27 @@ def test_a_memory_limit_holds(cli):
     assert large["status"] == "oom" and "under --memory-limit 2" in large["error"]
 
 
+@pytest.mark.gpu
+def test_4_bit_weights_are_the_same_with_a_cuda_graph(cli):
+    case = [
+        "-m",
+        "Llama_8B",
+        "--set",
+        "layers=2",
+        "-s",
+        64,
+        "--lora",
+        2,
+        "--weight-dtype",
+        "nf4",
+        "--steps",
+        2,
+        "--json",
+    ]
+    eager, graphed = (cli(*case, *more).row["first_loss"] for more in ([], ["--cuda-graph"]))
+    assert graphed == pytest.approx(eager, rel=1e-4)
+
+
 def test_each_recipe_has_its_own_pool_and_command():
     usual = {"model": "Llama_8B", "lora": 16, "optimizer": "adamw", "precision": "bf16", "weight_dtype": "bf16"}
     changes = {
@@ -247,7 +268,7 @@ SMALL_UNET = {"layers_per_block": 1, "cross_attention_dim": 32, "attention_head_
 DENOISERS = {
     "SD15": SMALL_UNET | {"block_out_channels": [32] * 4},
     "SDXL": SMALL_UNET | {"block_out_channels": [32] * 3, "transformer_layers_per_block": [1, 1, 2]},
-    "Flux": {"num_layers": 2, "num_single_layers": 2, "num_attention_heads": 1, "joint_attention_dim": 32},
+    "Flux": {"num_layers": 2, "num_single_layers": 2, "num_attention_heads": 2, "joint_attention_dim": 32},
 }
 
 

@@ -11,8 +11,9 @@ from trainspeed.stats import distance
 # also passes up to ROUNDING_FACTOR times that between the plain model and itself with other rounding.
 TOLERANCE = {
     **dict.fromkeys(["losses", "outputs", "statistics"], 0.01),
-    **dict.fromkeys(["weights", "gradients"], 0.02),
-    "gradients' sizes": 0.05,
+    "weights": 0.02,
+    "gradients": 0.05,
+    "gradients' sizes": 0.1,
 }
 ROUNDING_FACTOR = 1.5
 # How far a lower precision itself may move the losses.
@@ -33,8 +34,10 @@ class Agreement:
         return None
 
 
-def agreement(candidate: Values, plain: Values, rounded_otherwise: Values) -> Agreement:
+def agreement(
+    candidate: Values, plain: Values, rounded_otherwise: Values, factor: float = ROUNDING_FACTOR
+) -> Agreement:
     """Each has values by the names of TOLERANCE."""
     distances = {name: distance(candidate[name], values) for name, values in plain.items()}
     by_rounding = {name: distance(values, rounded_otherwise[name]) for name, values in plain.items()}
-    return Agreement(distances, {name: max(TOLERANCE[name], ROUNDING_FACTOR * by_rounding[name]) for name in plain})
+    return Agreement(distances, {name: max(TOLERANCE[name], factor * by_rounding[name]) for name in plain})

@@ -21,7 +21,9 @@ from trainspeed.spec.config import Config
 from trainspeed.watch_messages import (
     OutlineCounts,
     OutOfMemory,
+    Speeding,
     WatchedBatch,
+    WatchedGrowth,
     WatchedLoader,
     WatchedMemory,
     WatchedModel,
@@ -65,6 +67,25 @@ def test_pauses_are_sorted_by_their_cause():
     assert line.totals == pytest.approx(expected | {"compiling": 9, "other pauses": 0})
     assert [sample.step_time_s for sample in line.as_samples()] == pytest.approx([0.1] * len(line.steady()))
     assert sum(map(sum, line.bins)) == pytest.approx(line.elapsed_s)
+
+
+def test_a_slow_step_at_a_new_shape_is_no_warm_up_and_its_plan_is_no_leak():
+    """As with cuDNN's attention on batches that are grouped by length."""
+    script = seen(growth=[WatchedGrowth(on_card=False, bytes_per_step=4e6)])
+    uneven, even = (
+        watched([step(3 if index < 4 else 0.2, shape=(8, 900 - change * index)) for index in range(100)], script)
+        for change in (1, 0)
+    )
+    assert (uneven.timeline.warmup_steps, even.timeline.warmup_steps) == (2, 4)
+    names = [[piece.name for piece in watch_advice.advise(as_run(each), each)] for each in (uneven, even)]
+    assert names == [[], ["memory_growth"]]
+
+
+def test_after_the_trials_of_fast_only_the_later_steps_are_steady():
+    speeding = Speeding([(["bf16"], 2.0)], {}, 0.3 / 32, 0.01, 0.1 / 32, 5.0, 60, False, [], [])
+    steps = [*[step(0.3)] * 30, *[step(0.2)] * 30, step(0.1, settled=0), *[step(0.1)] * 59]
+    run = as_run(watched(steps, seen(speeding=speeding)))
+    assert (run.step_time_s, run.steps, run.details["speedup"]) == pytest.approx((0.1, 60, 3))
 
 
 @pytest.mark.parametrize("lengths", [[30, 30, 30, 30, 300] * 24, [30] * 96 + [300] * 24, [300] * 24 + [30] * 96])

@@ -97,7 +97,12 @@ _TABLE = (
 )
 SWITCHES = {switch.name: switch for switch in _TABLE}
 # What `watch --fast` tries on a script, each with its label.
-SCRIPT_CHANGES = {"loader": "the loader's workers", "bf16": "bf16", "tf32": "TF32"}
+SCRIPT_CHANGES = {
+    "loader": "the loader's workers",
+    "bf16": "bf16",
+    "tf32": "TF32",
+    "attention": "attention without cuDNN",
+}
 SCRIPT_CHANGES |= {switch.name: switch.label for switch in _TABLE if switch.in_fast} | {"compile": "compiling"}
 # Raise it when a change in accelerate/ changes a model's speed, so that its runs are not pooled with the earlier ones.
 REWRITE_VERSION = 6

@@ -15,7 +15,7 @@ from trainspeed.stats import distance
 def agreement(candidate: Trajectory, eager: Trajectory, exact: Trajectory) -> Agreement:
     names = ("losses", "weights", "statistics") if eager.losses else ("outputs",)
     values = [{name: getattr(each, name) for name in names} for each in (candidate, eager, exact)]
-    found, against_exact = equivalence.agreement(*values), f"{names[0]} (against fp32)"
+    found, against_exact = equivalence.agreement(values[0], values[1], values[2]), f"{names[0]} (against fp32)"
     found.distances[against_exact] = distance(values[0][names[0]], values[2][names[0]])
     found.tolerances[against_exact] = equivalence.PRECISION_TOLERANCE
     return found

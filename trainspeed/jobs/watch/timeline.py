@@ -103,6 +103,7 @@ class Timeline:
         # Under --fast: whether its trials are over, and whether the steady steps so far are still those from them.
         self.has_settled = self._has_trials = False
         self._held, self._recent, self._is_warm = list[WatchedStep](), deque[WatchedStep](maxlen=RECENT_STEPS), False
+        self._first_shapes: set[tuple[tuple[int, ...], ...]] = set()
         # Whether a usual step has batches of several loaders, and whether it calls a model with gradients off.
         self.mixes_loaders = self.has_frozen_calls = False
         self.spend("start-up", start_up_s)
@@ -162,6 +163,11 @@ class Timeline:
             self.recompiles, self.recompiling_s = self.recompiles + 1, self.recompiling_s + max(0, work_s - expected_s)
         is_first, self._has_trials = index == 0, self._has_trials or (SETTLED, None) in step.spent
         rare = [cause for cause in causes if cause not in common]
+        if not self._is_warm:
+            # What a new shape costs, such as cuDNN's plan for it, comes again with each of the later ones.
+            shapes = tuple(batch.shape for batch in step.batches)
+            self._is_warm = index >= 2 and shapes not in self._first_shapes
+            self._first_shapes.add(shapes)
         self._is_warm = self._is_warm or not (is_first or step.skipped or rare or work_s > WARM * expected_s)
         if is_first or not (self._is_warm or rare):
             self.warmup_steps += 1

@@ -89,6 +89,7 @@ def _compiling(model: SpedModel) -> list[str]:
 
 def _set_up(model: SpedModel) -> list[str]:
     lines = ['torch.set_float32_matmul_precision("high")'] if "tf32" in model.changes else []
+    lines += ["torch.backends.cuda.enable_cudnn_sdp(False)"] if "attention" in model.changes else []
     lines += ["torch.backends.cudnn.benchmark = True"] if "cudnn_benchmark" in model.changes else []
     if "channels_last" in model.changes:
         lines += [f"{model.name}.to(memory_format=torch.channels_last{'_3d' if model.takes_volumes else ''})"]

@@ -33,9 +33,12 @@ class Trainer(Stepper):
         self.plan, self.device, self.room_bytes = plan, device, devices.room(device)
         if plan.layout.memory_limit_bytes:
             devices.limit_memory(device, plan.layout.memory_limit_bytes)
-        if plan.recipe.has("cuda_graph"):
-            torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+        if plan.recipe.has("cuda_graph"):  # bitsandbytes packs its weights on this stream, whichever is current.
+            torch.cuda.set_stream(torch.cuda.default_stream())
         self.step = Step(file, plan, device, start_file)
+        if plan.recipe.has("cuda_graph"):  # The default stream cannot be captured.
+            torch.cuda.synchronize()
+            torch.cuda.set_stream(torch.cuda.Stream())
         evidence = ModelEvidence(self.step.model, may_clear=not self.step.has_phases) if plan.workload.trains else None
         super().__init__(evidence, devices.synchronizer(device))
         self.loss_scale = self.step.loss_scale()

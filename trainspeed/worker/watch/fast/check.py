@@ -26,6 +26,8 @@ VALUES_PER_OUTPUT, VALUES_PER_WEIGHT = 4096, 256
 ROOMY = 0.8
 # However much a model magnifies rounding, its results may not move further. A new ResNet50's move by up to a half.
 MOST_DIFFERENCE = 0.7
+# One batch shows the effect of rounding less surely than the several updates that `tune` compares.
+ROUNDING_FACTOR = 2.5
 Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -68,16 +70,14 @@ def _sampled(tensors: list[Tensor], per_tensor: int) -> list[float]:
     )
 
 
-def _reaches_other_weights(results: list[Tensor], leaves: list[Tensor]) -> bool:
-    ours, waiting = set(map(id, leaves)), [each.grad_fn for each in results if each.grad_fn]
+def nodes_behind(results: list[Tensor]) -> Iterator[Any]:
+    """Those of autograd's graph."""
+    waiting = [each.grad_fn for each in results if each.grad_fn]
     seen = set(waiting)
     while waiting:
-        node: Any = waiting.pop()
-        if hasattr(node, "variable") and id(node.variable) not in ours:
-            return True
+        yield (node := waiting.pop())
         waiting += (fresh := {each for each, _ in node.next_functions if each and each not in seen})
         seen |= fresh
-    return False
 
 
 def _noise(like: Tensor, seed: int) -> Tensor:
@@ -90,7 +90,8 @@ def _backward(results: list[Tensor], leaves: list[Tensor]) -> None:
     """From the losses if it returns any, and else from a made-up gradient of every result."""
     trained = [each for each in results if each.requires_grad and each.is_floating_point()]
     trained = [each for each in trained if each.numel() == 1] or trained
-    if _reaches_other_weights(trained, leaves):
+    ours = set(map(id, leaves))
+    if any(hasattr(node, "variable") and id(node.variable) not in ours for node in nodes_behind(trained)):
         raise Refused("the model uses weights that are not its own, so it cannot be checked without touching them")
     gradients = [_noise(each, seed=0) if each.numel() > 1 else torch.ones_like(each) for each in trained]
     with torch.autocast(trained[0].device.type, enabled=False) if trained else contextlib.nullcontext():
@@ -195,7 +196,7 @@ class Check:
         if ours.peak_bytes > 1.02 * self.own.peak_bytes and ours.peak_bytes > ROOMY * _room(self._device):
             raise Refused("it needs more memory, and the card is nearly full")
         nudged = self._seen(self._written, lambda: _rounding_errors(self._model, rounds_to), seed=1)
-        agreement = equivalence.agreement(ours.values, self.own.values, nudged.values)
+        agreement = equivalence.agreement(ours.values, self.own.values, nudged.values, ROUNDING_FACTOR)
         tolerances = agreement.tolerances
         for name in ("losses", "outputs"):
             tolerances[name] = min(tolerances[name], MOST_DIFFERENCE)

@@ -12,8 +12,10 @@ KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 def _can_fuse(weight: Any) -> bool:
     is_plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.device.type in ("cuda", "cpu")
-    gradient = weight.grad
-    return is_plain and (gradient is None or (not gradient.is_sparse and gradient.stride() == weight.stride()))
+    if not is_plain or (gradient := weight.grad) is None:
+        return is_plain
+    axes = (axis for axis in range(weight.dim()) if weight.shape[axis] > 1)
+    return not gradient.is_sparse and all(gradient.stride(axis) == weight.stride(axis) for axis in axes)
 
 
 def obstacle(optimizer: Any) -> str | None:

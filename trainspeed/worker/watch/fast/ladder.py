@@ -87,6 +87,7 @@ class Ladder:
         yield from self._try_loader()
         yield from self._try("bf16")
         yield from self._try("tf32")
+        yield from self._try("attention")
         # cuDNN tunes only what it has not met, so that must come with a new layout.
         yield from self._try("channels_last", "cudnn_benchmark")
         yield from self._try_loader()

@@ -19,7 +19,7 @@ from trainspeed.worker import faults
 from trainspeed.worker.torch.switches import channels_last
 from trainspeed.worker.watch import inputs, places
 from trainspeed.worker.watch.fast import graphs, surroundings
-from trainspeed.worker.watch.fast.check import Check, Refused
+from trainspeed.worker.watch.fast.check import Check, Refused, nodes_behind
 
 if TYPE_CHECKING:
     from trainspeed.worker.watch.fast.speeder import Speeder
@@ -51,6 +51,10 @@ def _is_probability(result: Tensor) -> bool:
     return bool(node and node.name().startswith(SATURATING))
 
 
+def _uses_cudnn_attention(results: list[Tensor]) -> bool:
+    return any(node.name().startswith("ScaledDotProductCudnn") for node in nodes_behind(results))
+
+
 def _tensors(call: Any) -> list[Tensor]:
     return [each for _, each in inputs.tensors_in(call) if type(each) is Tensor and not each.is_nested]
 
@@ -78,6 +82,8 @@ class Way:
         with contextlib.ExitStack() as stack:
             if "tf32" in self.changes:
                 stack.enter_context(surroundings.tf32())
+            if "attention" in self.changes:
+                stack.enter_context(surroundings.attention_without_cudnn())
             if "cudnn_benchmark" in self.changes:
                 stack.enter_context(surroundings.cudnn_benchmark())
             if self._compiled:
@@ -120,6 +126,7 @@ class Model:
         self.shapes, self._modes = Counter[Any](), Counter[bool]()
         self.place: str | None = None
         self.gives_probabilities = self.gives_cache = self.is_under_autocast = self.takes_images = False
+        self.has_cudnn_attention = False
         # Set once those have been seen.
         self.is_dynamic = self.by_block = False
         self._trains_in: bool | None = None
@@ -168,6 +175,9 @@ class Model:
         self.place = self.place or places.current()
         results = [each for _, each in inputs.tensors_in(result) if isinstance(each, Tensor)]
         self.gives_probabilities |= any(map(_is_probability, results))
+        self.has_cudnn_attention = self.has_cudnn_attention or (
+            self._modes.total() <= 2 and _uses_cudnn_attention(results)
+        )
         self.gives_cache |= isinstance(result, dict) and result.get("past_key_values") is not None
         self.is_under_autocast |= torch.is_autocast_enabled(self.device.type)
         self.takes_images |= any(map(_is_channels_first, tensors))

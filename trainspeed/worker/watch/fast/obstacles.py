@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 from trainspeed import protocol
 from trainspeed.accelerate import compiler, rewrite, torch_private
 from trainspeed.worker.torch import precision
+from trainspeed.worker.watch.fast import remaining
 from trainspeed.worker.watch.fast.model import Model, has_hooks
 
 if TYPE_CHECKING:
     from trainspeed.worker.watch.fast.speeder import Speeder
 
+STEPS_THAT_REPAY_PLANS = 20_000
 ALREADY = "the script has it already"
 NO_CARD = "it needs an NVIDIA or AMD card"
 # Their layers wait for other ranks or devices, or hold only a part of their weights.
@@ -116,6 +119,17 @@ def _cudnn_benchmark(model: Model, module: Any, speeder: Speeder) -> str | None:
     return "the shapes vary, and it would tune again for each" if model.is_dynamic else None
 
 
+def _attention(model: Model, module: Any, speeder: Speeder) -> str | None:
+    """cuDNN's attention is the fastest, but first makes a plan for each shape, which takes as long as a whole step."""
+    if not model.is_dynamic:
+        return "the shapes do not vary"
+    # Only a 16-bit step uses it, so the script's own may not have.
+    gets_it = "bf16" in speeder.kept and torch.backends.cuda.cudnn_sdp_enabled() and not _convolutions(module)
+    if not (model.has_cudnn_attention or gets_it):
+        return "the model does not use cuDNN's attention"
+    return "over so many steps, its plans pay" if STEPS_THAT_REPAY_PLANS < remaining.steps() < math.inf else None
+
+
 def _compile(model: Model, module: Any, speeder: Speeder) -> str | None:
     if speeder.takes_second_derivatives:
         return "the script takes second derivatives, which compiled code has not"
@@ -146,6 +160,7 @@ OBSTACLES: dict[str, Callable[[Model, Any, Speeder], str | None]] = {
     "tf32": _tf32,
     "channels_last": _channels_last,
     "cudnn_benchmark": _cudnn_benchmark,
+    "attention": _attention,
     "rewrite": _rewrite,
     "compile": _compile,
     "cuda_graph": _cuda_graph,

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 MOST_MODELS, ASK_RANKS_EVERY = 4, 100
 # Of the changes that a failed call had, the first of these gets the blame.
-RISKIEST_FIRST = ("cuda_graph", "rewrite", "compile", "cudnn_benchmark", "channels_last", "bf16", "tf32")
+RISKIEST_FIRST = ("cuda_graph", "rewrite", "compile", "cudnn_benchmark", "channels_last", "bf16", "tf32", "attention")
 
 
 def _inside_replicas(module: Any) -> nn.Module:

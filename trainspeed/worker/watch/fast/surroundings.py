@@ -41,6 +41,16 @@ def tf32() -> Iterator[None]:
         matmul.fp32_precision = newer
 
 
+@contextlib.contextmanager
+def attention_without_cudnn() -> Iterator[None]:
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
 def cudnn_benchmark() -> contextlib.AbstractContextManager[None]:
     return _setting(torch.backends.cudnn, "benchmark", True)
 
