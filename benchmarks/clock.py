@@ -2,7 +2,7 @@
 
 python benchmarks/clock.py FIRST_STEP STEPS SCRIPT [its arguments]
 
-Several may run at once. They share the card through a lock, which each gives up for a step in which it compiles.
+Several may run at once. They share the card through a lock, which each gives up while it compiles.
 """
 
 from __future__ import annotations
@@ -38,7 +38,6 @@ class Clock:
         self.marks: list[Any] = []
 
     def after_update(self, optimizer: Any, *_: Any) -> None:
-        take_card()
         self.lead = self.lead or optimizer
         if optimizer is not self.lead:
             return
@@ -66,15 +65,22 @@ class Clock:
         sys.exit(0)
 
 
-def take_card() -> None:
+def take_card(*_: Any) -> None:
     if not CARD.is_locked:
         CARD.acquire()
-        time.sleep(0.1)  # The last holder's work may still be on the card.
+
+
+def leave_card(compiling: Any) -> None:
+    if compiling.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):  # The others tune kernels on the card.
+        CARD.release(force=True)
 
 
 if __name__ == "__main__":
     optimizers.register_optimizer_step_post_hook(Clock(int(sys.argv[1]), int(sys.argv[2])).after_update)
-    torch._dynamo.on_compile_start(lambda *_: CARD.release(force=True))
+    add_group = torch.optim.Optimizer.add_param_group  # The first optimizer is made just before the training.
+    torch.optim.Optimizer.add_param_group = lambda *arguments: take_card() or add_group(*arguments)
+    torch._dynamo.on_compile_start(leave_card)
+    torch._dynamo.on_compile_end(take_card)
     sys.argv = sys.argv[3:]
     sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
     runpy.run_path(sys.argv[0], run_name="__main__")

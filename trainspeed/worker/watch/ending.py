@@ -17,7 +17,7 @@ from trainspeed.worker.torch import parallel
 class Ending:
     def __init__(self, asked: Watching) -> None:
         self._asked, self._last_step, self._began = asked, asked.steps, 0.0
-        self._proposed_reason = "steps"
+        self._proposed_reason, self.may_come = "steps", bool(asked.steps or asked.max_time)
         # Set once the script is being ended.
         self.reason: str | None = None
 

@@ -119,7 +119,8 @@ def listen_to_batches(hooks: Hooks) -> None:
 
     def after_batch(iterator: Any, started: Any, batch: Any) -> None:
         if (loading := getattr(iterator, "_trainspeed", None)) and loading.loader:
-            hooks.watcher.fetched(loading.loader, loading.samples_in(batch), started)
+            samples = loading.sizes.popleft() if loading.is_exact and loading.sizes else loading.samples_in(batch)
+            hooks.watcher.fetched(loading.loader, samples, started)
             if loading.is_fresh and started:
                 hooks.watcher.restarted(loading.loader[0], perf_counter() - started[0])
             loading.is_fresh = False
@@ -128,7 +129,7 @@ def listen_to_batches(hooks: Hooks) -> None:
     def recording_size(iterator: Any) -> Any:
         index = next_index(iterator)
         if loading := getattr(iterator, "_trainspeed", None):
-            loading.sizes.append(size_of(index))
+            loading.sizes.append(len(index) if type(index) is list else size_of(index))
         return index
 
     @functools.wraps(next_batch)

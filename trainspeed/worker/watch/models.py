@@ -34,6 +34,7 @@ FIRST_LOOKS, LARGER = 2, 1.02
 LOOKING_S, LOOKING_SHARE = 3, 0.005
 # The fields of a WatchedBatch, which is a list here.
 OPTIMIZER, MODEL, SHAPE, SAMPLES, TOKENS, CALLS, DOUBT = range(7)
+NO_BATCH: list[Any] = [None] * 7
 
 
 class Model:
@@ -48,6 +49,7 @@ class Model:
         # The latest step in which it was called with gradients on, and the steps that were looked into.
         self.called_in, self.looked_in, self.largest = -1, list[int](), 0.0
         self.outline: dict[str, str] = {}
+        self.usual = NO_BATCH
 
 
 class Models:
@@ -98,8 +100,22 @@ class Models:
                 ):
                     self.open[DOUBT] = UNEQUAL_BATCHES
             return
-        self._open_model, self.open = model, self.read(model, call, loader_samples)
+        self._open_model, arguments = model, call[0]
+        if (
+            len(arguments) == 1
+            and not call[1]
+            and type(arguments[0]) is Tensor
+            and not arguments[0].is_nested
+            and arguments[0].shape == model.usual[SHAPE]
+            and not self.wants_look
+        ):
+            self.open = model.usual.copy()
+            return
+        self.open = self.read(model, call, loader_samples)
         size = math.prod(self.open[SHAPE])
+        # A lone tensor that is no text tells all by its shape, so the next call with that shape is not read again.
+        is_plain = model.inputs.path == (0, 0) and not model.inputs.is_text and len(model.looked_in) >= FIRST_LOOKS
+        model.usual = self.open.copy() if is_plain and size <= model.largest else NO_BATCH
         if size > model.largest or self.wants_look or len(model.looked_in) < FIRST_LOOKS:
             self._begin_look(model, call, step, size)
 
@@ -132,7 +148,7 @@ class Models:
         model.looked_in = [*model.looked_in[-1:], step] if step not in model.looked_in else model.looked_in
         model.largest, self.wants_look, self.place = max(model.largest, LARGER * size), False, places.current()
         self.is_looking = self.looks_at_update = self.listens_to_layers = True
-        self._call, self._layer_samples = call, None
+        self._call, self._layer_samples, model.usual = call, None, NO_BATCH
         if not self.memory or self.memory.device != model.device:
             self.memory = Memory(model.device)
         if not model.is_on_card and len(model.looked_in) == FIRST_LOOKS and model.looked_in[0] == step - 1:
@@ -209,7 +225,7 @@ class Models:
         if self.memory and not (self.looks_at_update and self.memory.has_just_risen):
             self.memory.fullest = None
         for model in list(self._known.values()):
-            model.largest = 0
+            model.largest, model.usual = 0, NO_BATCH
 
     def at_failure(self, error: BaseException, phase: str | None, batch: list[Any] | None) -> OutOfMemory:
         if not self.memory:  # It came before any model was called.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
@@ -36,6 +37,7 @@ SHORT_STEP_S = 0.02
 # More batches than this between two updates are an evaluation, whose waits are of no interest.
 MOST_WAITS = 512
 MOST_THREAD_CHANGES = 4
+NO_ROUTINE: tuple[Callable[[], Any], Any] = (lambda: None, None)
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
@@ -67,6 +69,8 @@ class Watcher:
         self._loader: tuple[int, WatchedLoader] | None = None
         self._latest_at = self._first_call_at = self._update_from = self._due_at = perf_counter()
         self._before_closure: int | None = None
+        # The optimizer that made the latest update and so ended a step, with what we know of it.
+        self._routine, self._is_on_card = NO_ROUTINE, False
         # When the latest timed call began, and how long it took.
         self._timed = 0.0, 0.0
         self._start_step()
@@ -99,7 +103,7 @@ class Watcher:
 
     def fetching(self) -> tuple[float, Any] | None:
         """The time, and a mark for the start of the wait. None where the script does not wait for this batch."""
-        if self.is_inside or not self.is_own_thread():
+        if self.is_inside or (self.thread != get_ident() and self.thread):
             return None
         self.is_inside, self.depth, self._is_updating = True, 0, False
         clock = self._clock
@@ -130,7 +134,7 @@ class Watcher:
                 return None
             self.post_if_trained()
             model = self.models.meet(module)
-        if model.device is None or not self.is_own_thread() or _is_traced():
+        if model.device is None or (self.thread != get_ident() and self.thread) or _is_traced():
             return None
         if not torch.is_grad_enabled():
             self._evaluations += 1
@@ -202,7 +206,23 @@ class Watcher:
             del self.models.batches[self._before_closure + 1 :]
         if self._before_update is not None:
             self._note_whether_behind()
+        if self._is_routine(optimizer, now):
+            self.end_step(False)
+            return self.ending.may_come and self.ending.is_due(self.steps, now)
         return self._after_update(optimizer, now, skipped=False)
+
+    def _is_routine(self, optimizer: Any, now: float) -> bool:
+        """Counts a short step of the one optimizer that leads, with one batch. Any other takes `_after_update`."""
+        (reference, known), batches, lead = self._routine, self.models.batches, self.optimizers.lead
+        if reference() is not optimizer or len(batches) != 1 or self.models.open or self.models.looks_at_update:
+            return False
+        if self.models.has_news or now - self._latest_at > SHORT_STEP_S or self.steps % BEHIND_EVERY == 1:
+            return False
+        if known.activity == self.activity or (self._is_on_card and torch.cuda.is_current_stream_capturing()):
+            return False
+        batches[0][models.OPTIMIZER], known.activity = known.number, self.activity
+        lead.updates += 1
+        return True
 
     def scaling(self) -> None:
         self._has_updated = False
@@ -216,6 +236,7 @@ class Watcher:
             self.models.batches.clear()
 
     def _after_update(self, optimizer: Any, now: float, skipped: bool) -> bool:
+        self._routine = NO_ROUTINE
         known, batches = self.optimizers.known.get(optimizer) or self.optimizers.made(optimizer), self.models.batches
         if self.models.open is not None and not batches:  # Its gradients came by other means than `backward`.
             self.models.close()
@@ -243,6 +264,10 @@ class Watcher:
             self.models.has_news = False
             self.training.meet(self.models, self.optimizers)
         if marks_a_step:
+            self._routine, self._is_on_card = (
+                (weakref.ref(optimizer), known),
+                bool(self.training and self.training.clock),
+            )
             self.end_step(skipped)
         return marks_a_step and self.ending.is_due(self.steps, now)
 
@@ -309,12 +334,12 @@ class Watcher:
         self.outbox.steps.append(
             [*times, host_s, self.training_s, *loaded, trained, self._evaluations, skipped, self._spent, found]
         )
-        parts_s, other_work, spent = (self._loading_s, self.training_s), self._evaluations + others, self._spent
+        seen = self.speeder and (trained, (self._loading_s, self.training_s), self._evaluations + others, self._spent)
         self._start_step()
         self.steps += 1
         self.out_of_memory = None
-        if self.speeder:
-            self.speeder.safely(self.speeder.step_ended, trained, parts_s, other_work, spent)
+        if self.speeder and seen:
+            self.speeder.safely(self.speeder.step_ended, *seen)
         if now >= self._due_at or self.steps % BEHIND_EVERY == 4 or training.is_young:
             self._between_steps(training, now, host_s)
 
