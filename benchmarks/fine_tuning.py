@@ -27,7 +27,7 @@ from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.measuring.model_case import measure
 from trainspeed.record import Run
 from trainspeed.results.store import Store
-from trainspeed.spec import command
+from trainspeed.spec import command, registry
 
 GIB = 2**30
 LORA = {"lora": 16, "checkpointing": True, "batch_size": 1}
@@ -39,10 +39,10 @@ LIMITS = (8, 12, 16, 24)
 UNSEEN = [
     {"model": "Llama_3B", "lora": 8, "batch_size": 4, "input_size": 1024},
     {"model": "Llama_3B", "batch_size": 2, "input_size": 4096, "checkpointing": True},
-    {"model": "Llama_1B", "batch_size": 16, "input_size": 512, "precision": "bf16", "optimizer": "adamw8bit"},
+    LORA | {"model": "Llama_1B", "batch_size": 12, "input_size": 1024, "optimizer": "adamw8bit"},
     QLORA | {"model": "Llama_8B", "batch_size": 4, "input_size": 1536, "lora": 32},
     LORA | {"model": "Qwen3_4B", "batch_size": 8, "input_size": 768, "precision": "bf16"},
-    {"model": "Qwen3_4B", "batch_size": 2, "input_size": 2048, "optimizer": "adamw8bit"},
+    {"model": "Llama_3B", "batch_size": 3, "input_size": 1536, "optimizer": "adamw8bit"},
     LORA | {"model": "Qwen3_14B", "input_size": 4096, "lora": 64},
     QLORA | {"model": "Qwen3_32B", "input_size": 3072, "lora": 8},
     {"model": "SD15", "batch_size": 24, "precision": "bf16"},
@@ -52,7 +52,7 @@ UNSEEN = [
 ]
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32, "vocab_size": 128_256}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "use_cache": False}
-TURNS, SECONDS_A_TURN = 3, 2.5
+SECONDS_A_TURN = 2.5
 
 
 def _plain_qlora(folder: str, batch_size: int) -> tuple[Any, Callable[[], Any]]:
@@ -131,8 +131,8 @@ class Checks:
         return [cases[int(index)] for index in self.args.only.split(",")] if self.args.only else cases
 
     def measured(self, case: dict[str, Any], steps: int = 4) -> Run:
-        run = measure(Config(**case, warmup=2, steps=steps), self.launcher)
-        if self.args.db:
+        run = measure(config := Config(**case, warmup=2, steps=steps), self.launcher)
+        if self.args.db and config.model in registry.registered():
             Store(self.args.db).save(run)
         return run
 
@@ -155,10 +155,14 @@ class Checks:
 
         with tempfile.TemporaryDirectory() as folder:
             transformers.LlamaConfig(**LLAMA_8B, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
-            cases = [("qlora", QLORA | {"model": folder, "batch_size": 4}), ("sdxl", LORA | {"model": "SDXL"})]
+            # Batches that keep the card busy: a shared host varies by more than the bar.
+            cases = [
+                ("qlora", QLORA | {"model": folder, "batch_size": 8}),
+                ("sdxl", LORA | {"model": "SDXL", "batch_size": 16}),
+            ]
             for name, case in self.chosen(cases):
                 peer = Peer(str(Path(__file__)), "plain", name, folder, str(case["batch_size"]))
-                turns = [(peer.speed(), self.measured(case).step_time_s) for _ in range(TURNS)]
+                turns = [(peer.speed(), self.measured(case).step_time_s) for _ in range(self.args.turns)]
                 peer.close()
                 theirs, ours = (1000 * median(times) for times in zip(*turns, strict=True))
                 figure = f"{ours:.1f} ms against {theirs:.1f}, {ours / theirs - 1:+.1%}, in turns of {turns}"
@@ -192,6 +196,7 @@ elif __name__ == "__main__":
     parser.add_argument("--card", default="H100")
     parser.add_argument("--db")
     parser.add_argument("--only")
+    parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
     with Launcher() as shared:
         for check in arguments.checks:

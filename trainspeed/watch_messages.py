@@ -155,6 +155,7 @@ class SpedModel:
 class Speeding:
     """What --fast has found so far. A rate is the seconds for each element of the models' inputs."""
 
+    kept: list[str]
     # The changes of each trial that won, with its gain; and why each other change is not in use.
     gains: list[tuple[list[str], float]]
     dropped: dict[str, str]
@@ -168,9 +169,6 @@ class Speeding:
     is_from_cache: bool
     models: list[SpedModel]
     optimizer_places: list[Place]
-
-    def has(self, change: str) -> bool:
-        return any(change in names for names, _ in self.gains)
 
 
 @dataclass(frozen=True)

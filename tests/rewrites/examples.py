@@ -26,6 +26,7 @@ class Example(NamedTuple):
     # The rows that are made only if asked for.
     asks_for: tuple = ()
     tolerance: float = 1e-4
+    is_dynamic: bool = False
 
 
 class Attending(nn.Module):
@@ -35,6 +36,22 @@ class Attending(nn.Module):
 
     def forward(self, x):
         return self.attention(x, x, x, need_weights=False)[0]
+
+
+class Masked(nn.Module):
+    """Attention under a mask of padding, and then without one."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 48)
+
+    def forward(self, x):
+        places = torch.arange(x.shape[1], device=x.device)
+        mask = (places <= places[:, None]) & (places < 3 + torch.arange(len(x), device=x.device)[:, None, None, None])
+        for options in ({"attn_mask": mask, "scale": 0.3}, {"is_causal": True}):
+            heads = self.layer(x).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+            x = functional.scaled_dot_product_attention(*heads.unbind(), **options).transpose(1, 2).flatten(2)
+        return x
 
 
 class Moving(nn.Module):
@@ -189,6 +206,7 @@ EXAMPLES = {
     "causal_attention": [
         Example("llama", lambda: Decoder("llama", intermediate_size=32, num_key_value_heads=2), (2, 8, 32), **COMPILED)
     ],
+    "attention_lengths": [Example("uneven attention", Masked, (3, 7, 16), **COMPILED, is_dynamic=True)],
     "fused_loss": [Example("classifier", Classifier, (2, 3, 16), **COMPILED)],
     "fused_batch_norm": [Example("bottleneck", bottleneck, (3, 4, 4, 64), **COMPILED)],
     "relu_gradient": SEPARABLE,

@@ -74,7 +74,7 @@ class Trial:
                 return then(function(x))
 
         if compiles and self.is_ours and self.example.is_compiled:
-            run = self.compiler(run, function if model is None else model)
+            run = self.compiler(run, function if model is None else model, dynamic=self.example.is_dynamic or None)
         return run(x)
 
     def train(self, model, x=None, compiles=True):

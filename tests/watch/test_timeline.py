@@ -82,7 +82,7 @@ def test_a_slow_step_at_a_new_shape_is_no_warm_up_and_its_plan_is_no_leak():
 
 
 def test_after_the_trials_of_fast_only_the_later_steps_are_steady():
-    speeding = Speeding([(["bf16"], 2.0)], {}, 0.3 / 32, 0.01, 0.1 / 32, 5.0, 60, False, [], [])
+    speeding = Speeding(["bf16"], [(["bf16"], 2.0)], {}, 0.3 / 32, 0.01, 0.1 / 32, 5.0, 60, False, [], [])
     steps = [*[step(0.3)] * 30, *[step(0.2)] * 30, step(0.1, settled=0), *[step(0.1)] * 59]
     run = as_run(watched(steps, seen(speeding=speeding)))
     assert (run.step_time_s, run.steps, run.details["speedup"]) == pytest.approx((0.1, 60, 3))

@@ -98,7 +98,4 @@ def _apply_to(graph: Graph) -> None:
 
 
 def apply(graph: Graph) -> None:
-    for each in nodes.with_checkpointed(graph, {}):
-        _apply_to(each)
-        if each is not graph and each.owning_module:
-            each.owning_module.recompile()
+    nodes.change_each_graph(graph, _apply_to)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -35,6 +35,14 @@ def with_checkpointed(graph: Graph, outer: dict[Node, Node]) -> list[Graph]:
             outer.update(zip(inner.find_nodes(op="placeholder", sort=False), node.args[1:], strict=True))  # type: ignore[arg-type]
             found += with_checkpointed(inner, outer)
     return found
+
+
+def change_each_graph(graph: Graph, change: Callable[[Graph], None]) -> None:
+    """It, and those of its checkpointed blocks."""
+    for each in with_checkpointed(graph, {}):
+        change(each)
+        if each is not graph and each.owning_module:
+            each.owning_module.recompile()
 
 
 def is_call_of(node: Any, *targets: Any) -> bool:

@@ -76,6 +76,7 @@ _TABLE = (
     Rewrite("vocabulary"),
     Rewrite("default_loss", wraps=True),
     Rewrite("causal_attention", BEFORE_AUTOGRAD, needs=("real tensors",)),
+    Rewrite("attention_lengths", BEFORE_AUTOGRAD),
     Rewrite("fused_loss", BEFORE_AUTOGRAD, needs=("assertions",)),
     Rewrite("fused_batch_norm", BEFORE_AUTOGRAD),
     Rewrite("relu_gradient", BEFORE_AUTOGRAD),

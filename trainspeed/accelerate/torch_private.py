@@ -201,6 +201,11 @@ def compiler_option(name: str) -> Any:
     return getattr(import_module("torch._inductor.config"), name)
 
 
+def with_constant_floats(compiled: Function) -> Function:
+    """With dynamic shapes the compiler lets numbers such as a norm's epsilon vary too, and then traces twice."""
+    return import_module("torch._dynamo.config").patch(specialize_float=True)(compiled)
+
+
 def pass_class() -> Any:
     return import_module("torch._inductor.custom_graph_pass").CustomGraphPass
 

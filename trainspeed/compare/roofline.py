@@ -34,8 +34,8 @@ FP8_PASSES = 1.6
 # Eager passes over memory reach this share of the bandwidth, and the compiler's that one.
 EAGER_PASS_SHARE, COMPILED_PASS_SHARE = 0.75, 0.8
 ADAPTER_SHARE, KERNEL_GAP_S, TRANSFORMER_HOST_OPERATION_S = 0.26, 1.6e-6, 3.4e-5
-# bitsandbytes updates each tensor from Python.
-HOST_TENSOR_UPDATE_S = 8e-5
+# bitsandbytes updates each tensor from Python, and then waits for the card.
+HOST_TENSOR_UPDATE_S = 2.5e-4
 
 # The columns of a run that say how it ran.
 Settings = Mapping[str, Any]
@@ -137,7 +137,12 @@ def parts(footprint: Footprint, card: Card, settings: Settings) -> dict[str, flo
     """The seconds of a step, by what they go to."""
     found = (_of_other if footprint.kind == OTHER else _of_transformer)(footprint, card, settings)
     found |= {part: settings["batch_size"] * each for part, each in _convolutions(footprint, card, settings).items()}
-    return {part: (settings["accumulation"] or 1) * seconds for part, seconds in found.items()}
+    found = {part: (settings["accumulation"] or 1) * seconds for part, seconds in found.items()}
+    return found | {"updates": seconds} if (seconds := _host_update_seconds(footprint, settings)) else found
+
+
+def _host_update_seconds(footprint: Footprint, settings: Settings) -> float:
+    return footprint.trained_tensors * HOST_TENSOR_UPDATE_S if optimizer_of(settings).state_number_bytes else 0
 
 
 def host_seconds(footprint: Footprint, settings: Settings) -> float:
@@ -148,5 +153,4 @@ def host_seconds(footprint: Footprint, settings: Settings) -> float:
         batch = footprint.operations * HOST_OPERATION_S * (COMPILED_TRAFFIC if settings["compile"] else 1)
     else:
         batch = _kernels(footprint, settings) * TRANSFORMER_HOST_OPERATION_S
-    update = footprint.trained_tensors * HOST_TENSOR_UPDATE_S if optimizer_of(settings).state_number_bytes else 0
-    return batch * (settings["accumulation"] or 1) + update
+    return batch * (settings["accumulation"] or 1) + _host_update_seconds(footprint, settings)

@@ -52,7 +52,8 @@ def suits(model: nn.Module, fewest_weights: int | None = None) -> bool:
 
 def compiled_apart(function: Any, **how: Any) -> Callable[..., Any]:
     """The compiler keeps a few graphs for each function's code, and tries them all at a call. This has its own."""
-    return torch.compile(FunctionType(function.__code__.replace(), function.__globals__), **how)
+    compiled = torch.compile(FunctionType(function.__code__.replace(), function.__globals__), **how)
+    return torch_private.with_constant_floats(compiled) if how["dynamic"] else compiled
 
 
 def bound(function: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:

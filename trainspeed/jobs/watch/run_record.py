@@ -174,8 +174,8 @@ def _begun(watched: Watched, settings: dict[str, Any], config: Config) -> Run:
         **settings | _precision(script),
     }
     if script.speeding:
-        settings |= {name: True for name in SWITCHES if script.speeding.has(name)}
-        settings["rewrite_version"] = REWRITE_VERSION if script.speeding.has("rewrite") else None
+        settings |= {name: True for name in SWITCHES if name in script.speeding.kept}
+        settings["rewrite_version"] = REWRITE_VERSION if "rewrite" in script.speeding.kept else None
     if watched.card:
         machine = replace(machine, device=replace(machine.device, driver=watched.card.driver()))
     run = run_record.begun(settings, machine, config)

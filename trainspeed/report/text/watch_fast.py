@@ -59,8 +59,14 @@ def lines(run: Run, watched: Watched) -> Iterator[tuple[str, str]]:
     elif run.details.get("speedup"):
         yield from _speed(run)
     yield from _cost(run, speeding)
-    for index, (names, gain) in enumerate(speeding.gains):
-        yield "" if index else "Kept", f"{_labels(names)}: {units.ratio(gain)}"
+    gains, carried = dict[str, float](), 1.0
+    for names, gain in speeding.gains:
+        if label := _labels([name for name in names if name in speeding.kept]):
+            gains[label], carried = gains.get(label, 1) * gain * carried, 1.0
+        else:  # A later trial has taken its place, and was timed against it.
+            carried *= gain
+    for index, (label, gain) in enumerate(gains.items()):
+        yield "" if index else "Kept", f"{label}: {units.ratio(gain)}"
     by_reason = defaultdict(list)
     for name, reason in speeding.dropped.items():
         by_reason[reason].append(name)
@@ -101,7 +107,7 @@ def code(run: Run, watched: Watched) -> str | None:
     speeding, loader = watched.script.speeding, watched.script.loader
     if not speeding or not speeding.gains:
         return None
-    kept, edits = {name for names, _ in speeding.gains for name in names}, list[str]()
+    kept, edits = speeding.kept, list[str]()
     if "loader" in kept and loader:
         pinned = ", pin_memory=True" if loader.pins_memory else ""
         where = "as arguments of the DataLoader that is made there"
@@ -134,7 +140,7 @@ def row(run: Run, watched: Watched) -> dict[str, Any]:
     return {
         **{name: run.details.get(name) for name in ("speedup", "speedup_interval")},
         "trying_s": round(speeding.lost_s, 3),
-        "kept": list(dict.fromkeys(name for names, _ in speeding.gains for name in names)),
+        "kept": speeding.kept,
         "dropped": speeding.dropped,
         "code": code(run, watched) or "",
     }

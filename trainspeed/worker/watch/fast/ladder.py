@@ -32,7 +32,7 @@ SETTLING_STEPS, MOST_REPEATS, MOST_LOADER_PAIRS = 2, 5, 3
 NOTABLE_LOADING = 0.05
 # Compiling takes at least so long, and saves at most this share of a step.
 COMPILING_S, COMPILING_BY_BLOCK_S, COMPILING_FROM_CACHE_S, MOST_SAVED = 30, 15, 5, 0.5
-SMALL_SHARE, LONGEST_GRAPHED_STEP_S = 0.2, 0.05
+SMALL_SHARE, LONGEST_GRAPHED_STEP_S = 0.2, 0.2
 NOT_FASTER, NOTHING_TO_GAIN = "the steps were no faster", "the loader keeps up, or has all the workers that fit"
 NO_WORKERS = Workers(0, False)
 
@@ -86,14 +86,14 @@ class Ladder:
         yield from self._try_earlier_decisions()
         yield from self._try_loader()
         yield from self._try("bf16")
+        # cuDNN tunes only what it has not met, so that must come with a new layout.
+        if (yield from self._try("channels_last", "cudnn_benchmark")) and self._forget_slowness_of("bf16"):
+            yield from self._try("bf16")  # Tensor cores want both.
         yield from self._try("tf32")
         yield from self._try("attention")
-        # cuDNN tunes only what it has not met, so that must come with a new layout.
-        yield from self._try("channels_last", "cudnn_benchmark")
         yield from self._try_loader()
         yield from self._try_compiling()
         yield from self._try("fused_optimizer")
-        yield from self._try_graphs()
         yield from self._try_loader(is_last=True)
 
     # Timing.
@@ -127,9 +127,9 @@ class Ladder:
                 steps.append((yield))
                 if self._speeder.failures and self._ranks.count == 1:
                     break
-            seconds, backlog_s = self._speeder.seconds_of(steps)
+            seconds = self._speeder.seconds_of(steps)
             self._count_lost_time(steps, seconds)
-            turn = turns.turn_of(steps[length.settling :], seconds[length.settling :], backlog_s)
+            turn = turns.turn_of(steps[length.settling :], seconds[length.settling :])
             totals = turn and [sum(turn.seconds), sum(turn.sizes), len(turn.sizes), *turn.restarts]
             found = self._ranks.gather([self._speeder.failures, totals])
             if failures := {change: reason for each, _ in found for change, reason in each.items()}:
@@ -181,6 +181,8 @@ class Ladder:
                 break
         self._speeder.on_trial = []
         if is_faster and ours:
+            for name in self.recipe.changes - candidate.changes:
+                self.dropped[name] = f"{SCRIPT_CHANGES['rewrite']} have taken its place"
             self.recipe = candidate
             self.gains.append((names, geometric_mean(gains)))
             self.dropped = {name: reason for name, reason in self.dropped.items() if name not in names}
@@ -221,14 +223,25 @@ class Ladder:
             self.dropped[change] = reason
         return not reason
 
-    def _try(self, change: str, companion: str | None = None) -> Steps[bool]:
-        names = [change] if self._can_try(change) else []
-        if companion and change not in self.kept and self._can_try(companion):
-            if not names:
-                self.dropped[companion] = f"it is tried only together with {SCRIPT_CHANGES[change]}"
-                return False
-            names.append(companion)
-        return bool(names) and (yield from self._trial(self.recipe.plus(*names), names))
+    def _try(self, change: str, *companions: str) -> Steps[bool]:
+        """The companions come along where they can, and are not tried without it."""
+        if change in self.kept:
+            return False
+        names = [name for name in (change, *companions) if self._can_try(name)]
+        if change not in names:
+            self.dropped |= dict.fromkeys(names, f"it is tried only together with {SCRIPT_CHANGES[change]}")
+            return False
+        candidate = self.recipe.plus(*names)
+        if "rewrite" in names:  # One of the rewrites keeps cuDNN's attention to a few lengths, which is better still.
+            candidate = candidate._replace(changes=candidate.changes - {"attention"})
+        return (yield from self._trial(candidate, names))
+
+    def _forget_slowness_of(self, change: str) -> bool:
+        """Whether it was no faster. What has been kept since may have changed that."""
+        was_no_faster = self.dropped.get(change, "").startswith(NOT_FASTER)
+        if was_no_faster:
+            del self.dropped[change]
+        return was_no_faster
 
     def _why_compiling_cannot_repay(self, least_s: float | None = None) -> str | None:
         least_s = least_s or (COMPILING_BY_BLOCK_S if self._speeder.is_by_block() else COMPILING_S)
@@ -242,28 +255,16 @@ class Ladder:
         return f"the {units.duration(steps * self._step_s, 2)} of training that were left could not repay it"
 
     def _try_compiling(self) -> Steps[None]:
+        """All three at once, as each form takes a compilation, and only with a graph may the host keep up."""
         if self._can_try("compile") and (reason := self._why_compiling_cannot_repay()):
             self.dropped["compile"] = reason
-        if (yield from self._try("compile", "rewrite")) or "compile" in (*self.dropped, *self.kept):
-            return
-        if "rewrite" in self.dropped:  # It failed together with our rewrites, and may do without them.
-            yield from self._try("compile")
-
-    def _try_graphs(self) -> Steps[None]:
-        """A graph spares only the host's time. It can also make compiling pay where that alone did not."""
-        assert self.latest
-        why_not_compiled = self.dropped.get("compile", "")
-        if not self._can_try("cuda_graph"):
-            return
-        if why_not_compiled and not why_not_compiled.startswith(NOT_FASTER):
-            self.dropped["cuda_graph"] = f"it is tried only together with {SCRIPT_CHANGES['compile']}"
-        elif self._step_s > LONGEST_GRAPHED_STEP_S or self.latest.own.backlog_s > 0.2 * self._step_s:
-            self.dropped["cuda_graph"] = "the card is the limit, and not the host"
-        elif reason := self._why_compiling_cannot_repay(COMPILING_BY_BLOCK_S):
-            self.dropped["cuda_graph"] = reason
-        else:
-            names = ["cuda_graph", *(["compile"] if why_not_compiled else [])]
-            yield from self._trial(self.recipe.plus(*names), names)
+        if self._step_s > LONGEST_GRAPHED_STEP_S and self._can_try("cuda_graph"):
+            self.dropped["cuda_graph"] = "the steps are so long that launching them costs little"
+        for _ in range(3):  # A part that fails is dropped, and the rest is tried again.
+            yield from self._try("compile", "rewrite", "cuda_graph")
+        # If the host was the limit, it may have hidden what 16 bits gain.
+        if "cuda_graph" in self.kept and not self._why_compiling_cannot_repay() and self._forget_slowness_of("bf16"):
+            yield from self._try("bf16")
 
     def _try_loader(self, is_last: bool = False) -> Steps[None]:
         """Again and again, since the loader may become the limit as the step gets shorter.

@@ -188,7 +188,7 @@ class Speeder:
     def failed(self, changes: Changes, reason: str) -> None:
         """They are off from the next call on. The ladder hears of it when the step ends."""
         blamed = [change for change in self.on_trial if change in changes]
-        if not blamed or "rewrite" in blamed:
+        if not blamed or "compile" in blamed:
             blamed = [change for change in RISKIEST_FIRST if change in changes][:1]
         if reason == RECOMPILES:
             blamed = ["compile"]
@@ -220,14 +220,13 @@ class Speeder:
         if is_final and recipe.changes:
             self._described = list(filter(None, map(self._described_model, list(self.models.values()))))
 
-    def seconds_of(self, steps: list[turns.Step]) -> tuple[list[float], float]:
-        """Of each of the latest steps, and how long the card took to end the last. That is waited for."""
+    def seconds_of(self, steps: list[turns.Step]) -> list[float]:
+        """Of each of the latest steps. It waits for the card to end the last."""
         ends, self._marks = self._marks[-len(steps) - 1 :], steps[-1:]
         if not (clock := self._training.clock):
-            return [end.ended_at - start.ended_at for start, end in pairwise(ends)], 0.0
+            return [end.ended_at - start.ended_at for start, end in pairwise(ends)]
         steps[-1].mark.synchronize()
-        backlog_s = perf_counter() - steps[-1].ended_at
-        return [clock.between(start.mark, end.mark) for start, end in pairwise(ends)], backlog_s
+        return [clock.between(start.mark, end.mark) for start, end in pairwise(ends)]
 
     def obstacle(self, change: str) -> str | None:
         if change == "loader":
@@ -313,6 +312,7 @@ class Speeder:
             else "the script ended first"
         )
         return Speeding(
+            kept=[name for name in SCRIPT_CHANGES if name in self.kept],
             gains=list(ladder.gains),
             dropped={name: ladder.dropped.get(name, why) for name in SCRIPT_CHANGES if name not in self.kept},
             own_rate=sum(seconds) / sum(sizes) if seconds else None,

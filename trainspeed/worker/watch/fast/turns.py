@@ -43,8 +43,6 @@ class Turn(NamedTuple):
     training_share: float
     # The seconds and the size of the other steps, that began an epoch.
     restarts: tuple[float, int]
-    # How long the card still worked after the host had ended the turn.
-    backlog_s: float
 
     @property
     def rate(self) -> float:
@@ -55,7 +53,7 @@ class Turn(NamedTuple):
         return sum(self.seconds) / len(self.seconds)
 
 
-def turn_of(steps: Sequence[Step], seconds: Sequence[float], backlog_s: float) -> Turn | None:
+def turn_of(steps: Sequence[Step], seconds: Sequence[float]) -> Turn | None:
     usual_other_work = min((step.other_work for step in steps), default=0)
     timed = zip(steps, seconds, strict=True)
     plain = [(step, time) for step, time in timed if not (step.has_compiled or step.has_paused(usual_other_work))]
@@ -75,7 +73,6 @@ def turn_of(steps: Sequence[Step], seconds: Sequence[float], backlog_s: float) -
         loading_share=min(0.99, sum(step.loading_s for step, _ in plain) / total_s),
         training_share=sum(step.training_s for step, _ in plain) / total_s,
         restarts=(sum(time for _, time in restarts), sum(step.size for step, _ in restarts)),
-        backlog_s=backlog_s,
     )
 
 
