@@ -37,17 +37,17 @@ FITTED = [{"model": "Llama_3B", "lora": 16}, {"model": "Qwen3_4B", "lora": 16}, 
 LIMITS = (8, 12, 16, 24)
 # None of these may go into the estimator's constants. Once a run of one is in the database, it is no longer unseen.
 UNSEEN = [
-    {"model": "Llama_3B", "lora": 8, "batch_size": 4, "input_size": 1024},
-    {"model": "Llama_3B", "batch_size": 2, "input_size": 4096, "checkpointing": True},
-    LORA | {"model": "Llama_1B", "batch_size": 12, "input_size": 1024, "optimizer": "adamw8bit"},
-    QLORA | {"model": "Llama_8B", "batch_size": 4, "input_size": 1536, "lora": 32},
-    LORA | {"model": "Qwen3_4B", "batch_size": 8, "input_size": 768, "precision": "bf16"},
-    {"model": "Llama_3B", "batch_size": 3, "input_size": 1536, "optimizer": "adamw8bit"},
-    LORA | {"model": "Qwen3_14B", "input_size": 4096, "lora": 64},
+    {"model": "Llama_3B", "lora": 64, "batch_size": 2, "input_size": 2048},
+    {"model": "Llama_1B", "batch_size": 3, "input_size": 6144, "checkpointing": True, "precision": "bf16"},
+    {"model": "Llama_8B", "batch_size": 2, "input_size": 3072, "checkpointing": True, "optimizer": "adamw8bit"},
+    QLORA | {"model": "Llama_3B", "batch_size": 12, "input_size": 768, "lora": 4},
+    LORA | {"model": "Qwen3_4B", "batch_size": 6, "input_size": 1536, "precision": "bf16", "lora": 128},
+    {"model": "Qwen3_4B", "batch_size": 4, "input_size": 1024},
+    QLORA | {"model": "Qwen3_14B", "batch_size": 3, "input_size": 1280, "lora": 32},
     QLORA | {"model": "Qwen3_32B", "input_size": 3072, "lora": 8},
-    {"model": "SD15", "batch_size": 24, "precision": "bf16"},
-    {"model": "SDXL", "batch_size": 6, "checkpointing": True},
-    LORA | {"model": "SDXL", "batch_size": 12, "input_size": 768, "lora": 32},
+    {"model": "SD15", "batch_size": 12, "input_size": 768, "precision": "bf16", "checkpointing": True},
+    {"model": "SDXL", "batch_size": 16, "checkpointing": True},
+    LORA | {"model": "SDXL", "batch_size": 24, "input_size": 768, "lora": 32},
     LORA | {"model": "Flux", "input_size": 1152},
 ]
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32, "vocab_size": 128_256}

@@ -100,7 +100,8 @@ def speed(args: argparse.Namespace) -> None:
         others = {"unedited": (script, args.unedited), "by hand": args.by_hand or (None, None)}
         running = {name: pool.submit(clocked, [sys.executable], file) for name, (file, bar) in others.items() if bar}
         ours = clocked(FAST, script)
-        print(ours["stderr"][ours["stderr"].rfind("  Step time") :], flush=True)
+        print(ours["stderr"][ours["stderr"].rfind("  Step time") :])
+        print(f"By the clock: {ours['mean_ms']:.2f} ms, with a median of {ours['median_ms']:.2f}", flush=True)
         if args.edits:
             (copy := Path(folder, "edited.py")).write_text(edited(Path(script).read_text(), ours["code"]))
             os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])

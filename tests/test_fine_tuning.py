@@ -287,6 +287,22 @@ def test_a_denoiser_trains(name, options, device):
     assert trainer.proof.trained_share == 1 and trainer.plan.workload.unit == "image"
 
 
+@pytest.mark.slow
+def test_each_attention_of_flux_gets_its_gradient_in_one_layout():
+    pytest.importorskip("diffusers")
+    from trainspeed.worker.watch.fast.check import nodes_behind
+    from trainspeed.zoo import diffusion
+
+    flux, strides = diffusion.hooks("flux", **DENOISERS["Flux"]), []
+    inputs, target = flux.make_batch(2, 64, 0)
+    loss = flux.loss(flux.build(64, 0)(**inputs), target)
+    for node in nodes_behind([loss]):
+        if node.name().startswith("ScaledDotProduct"):
+            node.register_prehook(lambda gradients: strides.append(gradients[0].stride()))
+    loss.backward()
+    assert len(strides) == 4 and len(set(strides)) == 1
+
+
 def test_a_denoiser_shows_seconds_per_step():
     lines = dict(run_summary.lines(make_run(0.5, model="SDXL", batch_size=2, unit="image")))
     assert lines["Throughput"].startswith("4.000 images/s") and lines["Throughput"].endswith("0.500 s per step")

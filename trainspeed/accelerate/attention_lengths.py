@@ -17,7 +17,8 @@ from trainspeed.accelerate.nodes import value
 
 ATTENTION = functional.scaled_dot_product_attention
 OPTIONS = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
-MULTIPLE = 64
+# Under a mask, cuDNN can give NaN gradients at an odd multiple of 64 (PyTorch's issue 196678).
+MULTIPLE = 128
 
 torch.library.define(
     "trainspeed::padded_attention",
@@ -38,7 +39,8 @@ def _padded_attention(
     if mask is not None:
         mask = functional.pad(functional.pad(mask, (0, spare), value=False), (0, 0, 0, spare), value=True)
     padded = ATTENTION(queries, keys, values, attn_mask=mask, is_causal=is_causal, scale=scale, enable_gqa=shares)
-    return padded.narrow(2, 0, length)
+    # The gradient then comes in the usual layout. PyTorch 2.11 keeps one plan for a shape, whatever that layout is.
+    return padded.transpose(1, 2).narrow(1, 0, length).transpose(1, 2)
 
 
 def _can_pad(node: Node, given: dict[str, Any]) -> bool:

@@ -33,7 +33,9 @@ HALF_FILLING_LENGTH = 500
 FP8_PASSES = 1.6
 # Eager passes over memory reach this share of the bandwidth, and the compiler's that one.
 EAGER_PASS_SHARE, COMPILED_PASS_SHARE = 0.75, 0.8
-ADAPTER_SHARE, KERNEL_GAP_S, TRANSFORMER_HOST_OPERATION_S = 0.26, 1.6e-6, 3.4e-5
+KERNEL_GAP_S, TRANSFORMER_HOST_OPERATION_S = 1.6e-6, 3.4e-5
+# An adapter of this rank fills only this share of a kernel's tiles. So at first, a higher rank takes no longer.
+USUAL_RANK, ADAPTER_SHARE = 16, 0.26
 # bitsandbytes updates each tensor from Python, and then waits for the card.
 HOST_TENSOR_UPDATE_S = 2.5e-4
 
@@ -112,7 +114,8 @@ def _of_transformer(footprint: Footprint, card: Card, settings: Settings) -> dic
     rate = _large_product_rate(card, unit)
     # Without autocast, the adapters compute in fp32 whatever the frozen weights are.
     has_fp32_adapters = narrow_weights(settings["weight_dtype"]) and not settings["autocast_too"]
-    adapter_rate = ADAPTER_SHARE * card.tflops[FP32.peak if has_fp32_adapters else unit] * 1e12
+    adapter_share = min(PRODUCT_SHARE, ADAPTER_SHARE * (settings["lora"] or USUAL_RANK) / USUAL_RANK)
+    adapter_rate = adapter_share * card.tflops[FP32.peak if has_fp32_adapters else unit] * 1e12
     beside_products = footprint.product_traffic_bytes + footprint.adapter_traffic_bytes
     # Compiled, a pass reads what one product wrote, and writes what the next one reads.
     passes = beside_products if settings["compile"] else footprint.traffic_bytes - beside_products

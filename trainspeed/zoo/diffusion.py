@@ -80,9 +80,39 @@ class SDXL(SD15):
         return inputs, target
 
 
+class _DenseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.contiguous()
+
+
+class _WithDenseGradient:
+    """Wraps the attention of Flux's single blocks, whose gradient is a slice of a wider tensor.
+
+    PyTorch 2.11 keeps cuDNN's plan for a backward pass whatever the strides of its gradient. The double blocks would
+    then get the single blocks' plan, and read past the end of their own gradient.
+    """
+
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        return _DenseGradient.apply(self.processor(*arguments))
+
+
 class Flux(Denoiser):
     class_name, stride, prompt_tokens = "FluxTransformer2DModel", 16, 512
     usual: ClassVar[dict[str, Any]] = {"guidance_embeds": True}
+
+    def build(self, size: int, num_classes: int) -> nn.Module:
+        model: Any = super().build(size, num_classes)
+        for block in model.single_transformer_blocks:
+            block.attn.set_processor(_WithDenseGradient(block.attn.processor))
+        return model
 
     def make_batch(self, batch_size: int, size: int, num_classes: int) -> tuple[dict[str, Any], Tensor]:
         settings, side = self.settings, size // self.stride  # A token is a square of four latents.

@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ TIMED = {
     "torch.mps": {"empty_cache": "empty_cache"},
     "torch.xpu": {"empty_cache": "empty_cache"},
 }
+IN_EACH_STEP = ("fetching", "fetched", "calling", "before_backward", "updating", "updated")
 # Calls the function with the module of that name, once that has been imported.
 AfterImport = Callable[[str, Callable[[Any], None]], None]
 
@@ -54,6 +56,8 @@ class Hooks:
         self.watcher = Watcher(asked, self.settings, self.listen_to_exits)
         self._wrappers: set[Any] = set()
         self._listens_to_exits = self._times_traces = False
+        # Has the watcher's methods that run in every step. Their callers hand any error to `give_up`.
+        self.in_each_step: Any = self.watcher
 
     def safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
         if not self.is_on:
@@ -61,13 +65,24 @@ class Hooks:
         try:
             return action(*arguments)
         except Exception as error:
-            self.finish(fault=faults.one_line(error))
+            self.give_up(error)
             return None
+
+    def give_up(self, error: Exception) -> None:
+        self.finish(fault=faults.one_line(error))
+
+    def _choose_way_to_watcher(self) -> None:
+        """A call through `safely` costs about as much as the method itself, so it is made only where it must be."""
+        self.in_each_step = self.watcher
+        if self.settings.graphs or not self.is_on:
+            methods = {name: functools.partial(self.safely, getattr(self.watcher, name)) for name in IN_EACH_STEP}
+            self.in_each_step = SimpleNamespace(**methods)
 
     def start_afresh(self) -> None:
         """In a forked child. The parent's watcher is kept, since freeing its CUDA events here would abort the child."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.watcher))  # even as the interpreter ends
         self.watcher = Watcher(self.asked, self.settings, self.listen_to_exits)
+        self._choose_way_to_watcher()
 
     # Putting ourselves between the script and a function.
 
@@ -129,6 +144,7 @@ class Hooks:
                 eval_frame.skip_code(code)
             self.safely = torch._disable_dynamo(functools.partial(Hooks.safely, self))  # type: ignore[method-assign]
             self.settings.graphs = lambda: utils.counters.get("stats", {}).get("unique_graphs", 0)  # type: ignore[call-overload]
+            self._choose_way_to_watcher()
 
     def note_autocast(self, context: Any) -> None:
         is_ours = self.watcher.speeder and self.watcher.speeder.is_acting
@@ -148,7 +164,10 @@ class Hooks:
                 return call(module, *arguments, **keywords)
             watcher, started = self.watcher, None
             if not watcher.is_inside:
-                started = self.safely(watcher.calling, module, (arguments, keywords))
+                try:
+                    started = self.in_each_step.calling(module, (arguments, keywords))
+                except Exception as error:
+                    self.give_up(error)
             elif watcher.models.listens_to_layers:
                 self.safely(watcher.models.calling_layer, module, arguments)
             run = call
@@ -177,8 +196,12 @@ class Hooks:
 
         @functools.wraps(run)
         def running(*arguments: Any, **keywords: Any) -> Any:
-            watcher, accumulates = self.watcher, keywords.get("accumulate_grad", True)
-            started = None if is_dynamo_compiling() else self.safely(watcher.before_backward, accumulates, self.safely)
+            watcher, accumulates, started = self.watcher, keywords.get("accumulate_grad", True), None
+            if not is_dynamo_compiling():
+                try:
+                    started = self.in_each_step.before_backward(accumulates, self.safely)
+                except Exception as error:
+                    self.give_up(error)
             try:
                 if started and watcher.speeder:
                     with watcher.speeder.backward(*arguments[2:4], accumulates):  # type: ignore[call-arg]
@@ -233,14 +256,22 @@ class Hooks:
 
     def before_update(self, optimizer: Any, arguments: Any, keywords: Any) -> None:
         closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
-        self.safely(self.watcher.updating, closure is not None)
+        try:
+            self.in_each_step.updating(closure is not None)
+        except Exception as error:
+            self.give_up(error)
         if speeder := self.watcher.speeder:
             self.safely(speeder.safely, speeder.before_update, optimizer)
 
     def after_update(self, optimizer: Any, *_: Any) -> None:
         if speeder := self.watcher.speeder:
             self.safely(speeder.safely, speeder.after_update, optimizer)
-        if self.safely(self.watcher.updated, optimizer):
+        try:
+            is_last = self.in_each_step.updated(optimizer)
+        except Exception as error:
+            is_last = False
+            self.give_up(error)
+        if is_last:
             self.finish()
             if self.watcher.ending.can_end():
                 self.watcher.ending.end()
@@ -286,6 +317,7 @@ class Hooks:
         if not self.is_on:
             return
         self.is_on = False
+        self._choose_way_to_watcher()
         try:
             self.watcher.stop()
             if fault:

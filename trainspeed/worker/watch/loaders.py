@@ -117,14 +117,6 @@ def listen_to_batches(hooks: Hooks) -> None:
     """Written out, without `around`: these run in every step, where each call counts."""
     next_index, next_batch = _BaseDataLoaderIter._next_index, _BaseDataLoaderIter.__next__
 
-    def after_batch(iterator: Any, started: Any, batch: Any) -> None:
-        if (loading := getattr(iterator, "_trainspeed", None)) and loading.loader:
-            samples = loading.sizes.popleft() if loading.is_exact and loading.sizes else loading.samples_in(batch)
-            hooks.watcher.fetched(loading.loader, samples, started)
-            if loading.is_fresh and started:
-                hooks.watcher.restarted(loading.loader[0], perf_counter() - started[0])
-            loading.is_fresh = False
-
     @functools.wraps(next_index)
     def recording_size(iterator: Any) -> Any:
         index = next_index(iterator)
@@ -136,8 +128,11 @@ def listen_to_batches(hooks: Hooks) -> None:
     def timing(iterator: Any) -> Any:
         if is_dynamo_compiling():
             return next_batch(iterator)
-        watcher = hooks.watcher
-        started = hooks.safely(watcher.fetching)
+        watcher, started = hooks.watcher, None
+        try:
+            started = hooks.in_each_step.fetching()
+        except Exception as error:
+            hooks.give_up(error)
         try:
             batch = next_batch(iterator)
         except BaseException as error:
@@ -146,7 +141,10 @@ def listen_to_batches(hooks: Hooks) -> None:
         finally:
             if started:
                 watcher.is_inside = False
-        hooks.safely(after_batch, iterator, started, batch)
+        try:
+            hooks.in_each_step.fetched(getattr(iterator, "_trainspeed", None), batch, started)
+        except Exception as error:
+            hooks.give_up(error)
         return batch
 
     hooks.replace(_BaseDataLoaderIter, "_next_index", recording_size)

@@ -55,7 +55,7 @@ class Model:
 class Models:
     def __init__(self, optimizers: Iterable[Any], outline_path: str | None) -> None:
         self._optimizers, self._outline_path = optimizers, outline_path
-        self._known, self._numbers = dict[int, Model](), itertools.count(1)
+        self.by_id, self._numbers = dict[int, Model](), itertools.count(1)
         # The batch since the latest backward pass, and its model; and those that have had theirs in this step.
         self.open: list[Any] | None = None
         self._open_model: Model | None = None
@@ -71,16 +71,13 @@ class Models:
         self._fitted = 0
         self._began, self._looking_s = time.perf_counter(), 0.0
 
-    def known(self, module: nn.Module) -> Model | None:
-        return self._known.get(id(module))
-
     def meet(self, module: nn.Module) -> Model:
-        key, known = id(module), self._known
+        key, known = id(module), self.by_id
         model = known[key] = Model(module, next(self._numbers), lambda _: known.pop(key, None))
         return model
 
     def alive(self, since_step: int = -1) -> list[nn.Module]:
-        found = (model.module() for model in list(self._known.values()) if model.called_in >= since_step)
+        found = (model.module() for model in list(self.by_id.values()) if model.called_in >= since_step)
         return [module for module in found if module is not None]
 
     def calling(self, model: Model, call: Any, step: int, loader_samples: int | None) -> None:
@@ -216,7 +213,7 @@ class Models:
             self.memory.let_go()
 
     def device(self, since_step: int) -> torch.device | None:
-        called = (model for model in list(self._known.values()) if model.called_in >= since_step and model.trains)
+        called = (model for model in list(self.by_id.values()) if model.called_in >= since_step and model.trains)
         return next((model.device for model in called), None)
 
     def begin_another_training(self) -> None:
@@ -224,7 +221,7 @@ class Models:
         self.wants_look = True
         if self.memory and not (self.looks_at_update and self.memory.has_just_risen):
             self.memory.fullest = None
-        for model in list(self._known.values()):
+        for model in list(self.by_id.values()):
             model.largest, model.usual = 0, NO_BATCH
 
     def at_failure(self, error: BaseException, phase: str | None, batch: list[Any] | None) -> OutOfMemory:
@@ -237,7 +234,7 @@ class Models:
         return self.memory.at_failure(error, phase, shape, None if batch and batch[DOUBT] else samples, self._fitted)
 
     def described(self, since_step: int, optimizers: list[Any]) -> WatchedModel:
-        called = [model for model in list(self._known.values()) if model.called_in >= since_step and model.device]
+        called = [model for model in list(self.by_id.values()) if model.called_in >= since_step and model.device]
         alone = called[0].outline if len(called) == 1 else {"why_no_outline": SEVERAL_MODELS}
         return replace(weights.described(self.alive(max(0, since_step)), optimizers), **alone if called else {})  # type: ignore[arg-type]
 

@@ -38,6 +38,7 @@ SHORT_STEP_S = 0.02
 MOST_WAITS = 512
 MOST_THREAD_CHANGES = 4
 NO_ROUTINE: tuple[Callable[[], Any], Any] = (lambda: None, None)
+_is_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
@@ -110,7 +111,11 @@ class Watcher:
         mark = clock.mark() if clock and len(self._waits) < 2 * MOST_WAITS and not clock.is_paused() else None
         return perf_counter(), mark
 
-    def fetched(self, loader: tuple[int, WatchedLoader], samples: int | None, started: Any) -> None:
+    def fetched(self, loading: Any, batch: Any, started: Any) -> None:
+        """`loading` is what `loaders` keeps on the iterator, if anything."""
+        if not (loader := loading and loading.loader):
+            return
+        samples = loading.sizes.popleft() if loading.is_exact and loading.sizes else loading.samples_in(batch)
         if (counts := self._fetched.get(loader[0])) is None:
             self._fetched[loader[0]] = [1, samples]
         else:
@@ -118,9 +123,12 @@ class Watcher:
         self._loader, self._loader_samples = loader, samples
         self.activity += 1
         if started:
-            self._loading_s += perf_counter() - started[0]
+            self._loading_s += (seconds := perf_counter() - started[0])
+            if loading.is_fresh:
+                self.restarted(loader[0], seconds)
             if started[1] is not None and self._clock:
                 self._waits += started[1], self._clock.mark()
+        loading.is_fresh = False
 
     def restarted(self, loader: int, seconds: float) -> None:
         self._restarts[loader] = self._restarts.get(loader, 0) + seconds
@@ -129,7 +137,7 @@ class Watcher:
 
     def calling(self, module: nn.Module, call: Any) -> float | None:
         """Returns the time, unless this is no call that we follow."""
-        if (model := self.models.known(module)) is None:
+        if (model := self.models.by_id.get(id(module))) is None:
             if not (module._modules or module._parameters) or not self.is_own_thread() or _is_traced():
                 return None
             self.post_if_trained()
@@ -143,7 +151,7 @@ class Watcher:
             if self.models.open is None and not self.models.batches:
                 self._first_call_at = perf_counter()
             self.activity += 1
-            if not (model.is_on_card and torch.cuda.is_current_stream_capturing()):
+            if not (model.is_on_card and _is_capturing()):
                 self.models.calling(model, call, self.steps, self._loader_samples)
         self.is_inside = True
         return perf_counter()
@@ -218,7 +226,7 @@ class Watcher:
             return False
         if self.models.has_news or now - self._latest_at > SHORT_STEP_S or self.steps % BEHIND_EVERY == 1:
             return False
-        if known.activity == self.activity or (self._is_on_card and torch.cuda.is_current_stream_capturing()):
+        if known.activity == self.activity or (self._is_on_card and _is_capturing()):
             return False
         batches[0][models.OPTIMIZER], known.activity = known.number, self.activity
         lead.updates += 1
@@ -388,7 +396,7 @@ class Watcher:
         if phase is None:
             phase = UPDATE if self._is_updating else FORWARD if self.models.open else None
         batch = self.models.open or next(reversed(self.models.batches), None)
-        model = self.models.known(module) if module is not None else None
+        model = self.models.by_id.get(id(module))
         if model and not torch.is_grad_enabled():
             phase, batch = EVALUATION, self.models.read(model, call, None)
         elif model and not model.outline:
