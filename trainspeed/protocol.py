@@ -294,6 +294,8 @@ class Trajectory:
 class Trace(Request[Trajectory]):
     plan: Plan
     seed: int
+    # With errors added, as large as rounding makes them.
+    rounds_otherwise: bool = False
 
 
 # Several ranks.

@@ -49,7 +49,12 @@ def _before_casts(input: Any, dtype: torch.dtype) -> Node:
 
 
 def _only_reads(node: Node) -> bool:
-    return is_call_of(node, *READERS) or getattr(node.target, "namespace", None) == "trainspeed"
+    takes_only_packed_weights = all(getattr(value(each), "dtype", None) == torch.uint8 for each in node.all_input_nodes)
+    return (
+        takes_only_packed_weights
+        or is_call_of(node, *READERS)
+        or getattr(node.target, "namespace", None) == "trainspeed"
+    )
 
 
 def _is_only_read(source: Node) -> bool:

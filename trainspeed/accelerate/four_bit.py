@@ -90,6 +90,6 @@ def forward(layer: Any, written: Any, args: tuple[Any, ...], kwargs: dict[str, A
     tensors = layer.weight.data.view(-1, 1), state.absmax, state.state2.absmax, state.state2.code, state.offset
     sizes = [*state.shape, state.blocksize, state.state2.blocksize]
     rows = input.to(state.dtype).reshape(-1, input.shape[-1])
-    output = torch.ops.trainspeed.four_bit_product(rows, *tensors, sizes, state.quant_type)
+    output = torch.ops.trainspeed.four_bit_product.default(rows, *tensors, sizes, state.quant_type)
     output = output.view(*input.shape[:-1], state.shape[0])
     return (output if layer.bias is None else output + layer.bias.to(state.dtype)).to(input.dtype)

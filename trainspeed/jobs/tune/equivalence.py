@@ -8,7 +8,7 @@ from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.protocol import Trajectory
 from trainspeed.spec.plan import Plan
-from trainspeed.spec.precisions import FP32
+from trainspeed.spec.precisions import FP32, narrow_weights
 from trainspeed.stats import distance
 
 
@@ -28,8 +28,8 @@ class Referee:
         self.launcher, self.timeout, self.observer = launcher, timeout, observer
         self._traces: dict[protocol.Trace, Trajectory] = {}
 
-    def trace(self, plan: Plan, seed: int = 0) -> Trajectory:
-        if (request := protocol.Trace(plan, seed)) not in self._traces:
+    def trace(self, plan: Plan, seed: int = 0, rounds_otherwise: bool = False) -> Trajectory:
+        if (request := protocol.Trace(plan, seed, rounds_otherwise)) not in self._traces:
             with self.launcher.start(self.timeout) as worker:
                 worker.call(protocol.Open(plan.layout.device, plan.layout.threads))
                 self._traces[request] = worker.call(request, self.observer.progress)
@@ -37,4 +37,6 @@ class Referee:
 
     def compare(self, plan: Plan) -> Agreement:
         eager, exact = plan.with_recipe(plan.recipe.precision), plan.with_recipe(FP32.name)
-        return agreement(self.trace(plan), self.trace(eager), self.trace(exact, seed=1))
+        # Weights in 16 or 4 bits compute in 16 bits at any precision, and would round just as the eager model does.
+        is_narrow = bool(narrow_weights(plan.workload.weight_dtype))
+        return agreement(self.trace(plan), self.trace(eager), self.trace(exact, seed=1, rounds_otherwise=is_narrow))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from trainspeed.protocol import FirstLoss, FirstStep, Trace, Trajectory
+from trainspeed.worker.torch import rounding
 from trainspeed.worker.torch.batches import tensors
 from trainspeed.worker.torch.dropout import turn_off_dropout
 from trainspeed.worker.torch.evidence import spaced_values
@@ -16,6 +18,8 @@ from trainspeed.worker.torch.trainer import Trainer
 
 UPDATES = 6  # three before a graph's capture, and three replays
 VALUES_PER_TENSOR = 256
+# Rounding moves a value by up to half of its last place, which on average is this share of the type's epsilon.
+USUAL_ERROR = 0.36
 
 
 def fill_empty_matrices(model: nn.Module) -> None:
@@ -58,11 +62,16 @@ def trace(file: ModelFile, request: Trace, device: torch.device) -> Trajectory:
     model = trainer.step.model
     weights, statistics = _values(model.parameters()), _values(model.buffers())
     torch.manual_seed(request.seed)
-    trainer.set_up()
-    if not trainer.proof:
-        return Trajectory(outputs=_values(tensors(trainer.step.run())).tolist())
-    while len(trainer.proof.losses) < UPDATES:
-        trainer.block(1)
+    with (
+        rounding.with_errors(model, torch.float32, USUAL_ERROR)
+        if request.rounds_otherwise
+        else contextlib.nullcontext()
+    ):
+        trainer.set_up()
+        if not trainer.proof:
+            return Trajectory(outputs=_values(tensors(trainer.step.run())).tolist())
+        while len(trainer.proof.losses) < UPDATES:
+            trainer.block(1)
     return Trajectory(
         trainer.proof.losses,
         weights=(_values(model.parameters()) - weights).tolist(),

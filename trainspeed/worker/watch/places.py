@@ -11,7 +11,7 @@ import sysconfig
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -56,6 +56,15 @@ def line(file: str, number: int) -> str:
 def current(*, in_libraries: bool = False) -> str | None:
     frame = next(own_frames(sys._getframe(), in_libraries), None)
     return line(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def own_code_mentions(word: str) -> bool:
+    """In any of the user's modules that have been imported, or whose functions are running."""
+    files = {frame.f_code.co_filename for frame in own_frames(sys._getframe())}
+    files |= {
+        vars(module).get("__file__") or "<none>" for module in list(sys.modules.values()) if type(module) is ModuleType
+    }
+    return any(word in text for file in filter(is_own, files) for text in linecache.getlines(file))
 
 
 class Synchronisations:

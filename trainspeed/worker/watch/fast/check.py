@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from trainspeed import equivalence
 from trainspeed.accelerate.checkpointing import recomputation
 from trainspeed.accelerate.checkpointing.snapshot import CannotCopy, Snapshot, may_be_state
+from trainspeed.worker.torch import rounding
 from trainspeed.worker.torch.dropout import turn_off_dropout
 from trainspeed.worker.torch.evidence import spaced_values
 from trainspeed.worker.watch import inputs
@@ -80,12 +81,6 @@ def nodes_behind(results: list[Tensor]) -> Iterator[Any]:
         seen |= fresh
 
 
-def _noise(like: Tensor, seed: int) -> Tensor:
-    """Between -1 and 1, whatever the layout, and from no generator of the script's."""
-    generator = torch.Generator(like.device).manual_seed(seed)
-    return like.new_empty(like.shape).uniform_(-1, 1, generator=generator)
-
-
 def _backward(results: list[Tensor], leaves: list[Tensor]) -> None:
     """From the losses if it returns any, and else from a made-up gradient of every result."""
     trained = [each for each in results if each.requires_grad and each.is_floating_point()]
@@ -93,32 +88,9 @@ def _backward(results: list[Tensor], leaves: list[Tensor]) -> None:
     ours = set(map(id, leaves))
     if any(hasattr(node, "variable") and id(node.variable) not in ours for node in nodes_behind(trained)):
         raise Refused("the model uses weights that are not its own, so it cannot be checked without touching them")
-    gradients = [_noise(each, seed=0) if each.numel() > 1 else torch.ones_like(each) for each in trained]
+    gradients = [rounding.noise(each, seed=0) if each.numel() > 1 else torch.ones_like(each) for each in trained]
     with torch.autocast(trained[0].device.type, enabled=False) if trained else contextlib.nullcontext():
         torch.autograd.backward(trained, gradients)
-
-
-@contextlib.contextmanager
-def _rounding_errors(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Adds errors to each layer's result and to its gradient, a few times as large as rounding to that type makes."""
-
-    def nudged(tensor: Any, seed: int) -> Any:
-        if type(tensor) is not Tensor or not tensor.is_floating_point() or tensor.layout != torch.strided:
-            return tensor
-        size = max(torch.finfo(dtype).eps, torch.finfo(tensor.dtype).eps)
-        return tensor + (size * tensor.detach() * _noise(tensor, seed)).nan_to_num(0, 0, 0)
-
-    def nudge(layer: nn.Module, _: Any, result: Any) -> Any:
-        seed = seeds[layer]
-        if type(result) is Tensor and result.requires_grad:
-            result.register_hook(lambda gradient: nudged(gradient, seed + len(seeds)))
-        return nudged(result, seed)
-
-    seeds = {layer: index for index, layer in enumerate(model.modules(), 1) if layer._parameters}
-    with contextlib.ExitStack() as stack:
-        for layer in seeds:
-            stack.enter_context(layer.register_forward_hook(nudge))
-        yield
 
 
 class Check:
@@ -195,7 +167,7 @@ class Check:
             raise Refused("the script would see other types or layouts in the model's results, arguments or attributes")
         if ours.peak_bytes > 1.02 * self.own.peak_bytes and ours.peak_bytes > ROOMY * _room(self._device):
             raise Refused("it needs more memory, and the card is nearly full")
-        nudged = self._seen(self._written, lambda: _rounding_errors(self._model, rounds_to), seed=1)
+        nudged = self._seen(self._written, lambda: rounding.with_errors(self._model, rounds_to), seed=1)
         agreement = equivalence.agreement(ours.values, self.own.values, nudged.values, ROUNDING_FACTOR)
         tolerances = agreement.tolerances
         for name in ("losses", "outputs"):

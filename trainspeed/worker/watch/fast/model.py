@@ -215,6 +215,7 @@ class Model:
         try:
             with speeder.acting(is_check=True):
                 if (compiled := changes & COMPILED) and compiled not in self._compiled:
+                    speeder.announce("compiling the model, which can take a minute or two; then the training goes on")
                     self._compiled[compiled] = surroundings.Compiled(module, compiled, self.by_block, self.is_dynamic)
                 way = Way(changes, self._compiled.get(compiled), self.device.type)
                 check = Check(module, args, kwargs, torch_private.call_uncompiled)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainspeed import protocol
 from trainspeed.accelerate import compiler, rewrite, torch_private
 from trainspeed.worker.torch import precision
+from trainspeed.worker.watch import places
 from trainspeed.worker.watch.fast import remaining
 from trainspeed.worker.watch.fast.model import Model, has_hooks
 
@@ -131,7 +132,8 @@ def _attention(model: Model, module: Any, speeder: Speeder) -> str | None:
 
 
 def _compile(model: Model, module: Any, speeder: Speeder) -> str | None:
-    if speeder.takes_second_derivatives:
+    # It may begin to do so later, and an error in a backward pass could not be undone.
+    if speeder.takes_second_derivatives or places.own_code_mentions("create_graph"):
         return "the script takes second derivatives, which compiled code has not"
     return "anomaly detection is on" if torch.is_anomaly_enabled() else None
 
@@ -150,7 +152,7 @@ def _cuda_graph(model: Model, module: Any, speeder: Speeder) -> str | None:
         return NO_CARD if speeder.ranks.count == 1 else "it is not safe with several ranks"
     if model.is_dynamic or model.by_block:
         return "the shapes vary" if model.is_dynamic else "the model is compiled by block"
-    if speeder.keeps_graphs:
+    if speeder.keeps_graphs or places.own_code_mentions("retain_graph"):
         return "the script goes backward through a model twice, or asks for gradients by itself"
     return _compile(model, module, speeder)
 

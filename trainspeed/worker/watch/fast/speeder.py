@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -21,6 +22,7 @@ from trainspeed.accelerate import compiled_blocks
 from trainspeed.spec.switches import SCRIPT_CHANGES
 from trainspeed.watch_messages import SETTLED, SpedModel, Speeding, WatchedLoader, WatchedScript
 from trainspeed.worker import faults
+from trainspeed.worker.torch import parallel
 from trainspeed.worker.watch import models, training, weights
 from trainspeed.worker.watch.fast import feeding, fusing, graphs, obstacles, remaining, turns
 from trainspeed.worker.watch.fast.feeding import Feeder
@@ -181,6 +183,12 @@ class Speeder:
             yield
         finally:
             self.is_acting = before
+
+    @staticmethod
+    def announce(text: str) -> None:
+        """Before a pause that would look like a hang."""
+        if not parallel.rank():
+            print(f"\ntrainspeed: {text}.", file=sys.stderr, flush=True)
 
     def graphs(self) -> int:
         return self.watcher.settings.graphs() if self.watcher.settings.graphs else 0
