@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import signal
 import sqlite3
 
 import numpy as np
@@ -11,7 +12,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, WeightedRandomSampler
 
 from trainspeed.worker.watch.fast import feeding, state
-from trainspeed.worker.watch.fast.feeding import Feeder, Workers
+from trainspeed.worker.watch.fast.feeding import Feeder
+from trainspeed.worker.watch.fast.pools import Workers
 
 pytestmark = [pytest.mark.posix("fork"), pytest.mark.filterwarnings("ignore")]
 TWO = Workers(2, False)
@@ -98,9 +100,7 @@ def test_when_our_workers_fail_the_script_still_gets_every_batch(make, fault):
 
 
 @pytest.mark.parametrize(("step", "is_kept"), [(4, False), (8, True)], ids=["within an epoch", "between two"])
-def test_a_change_that_the_script_makes_to_its_dataset_is_seen_at_once(step, is_kept, monkeypatch):
-    monkeypatch.setattr(feeding, "LOOKING_SHARE", 1e9)
-
+def test_a_change_that_the_script_makes_to_its_dataset_is_seen_at_once(step, is_kept):
     def run(workers_at):
         data, calls = Numbers(), itertools.count()
         change_at = step + is_kept  # An epoch's end takes a call of its own.
@@ -110,6 +110,53 @@ def test_a_change_that_the_script_makes_to_its_dataset_is_seen_at_once(step, is_
 
     ours, feeder = run(lambda step: TWO)
     assert ours == run(None)[0] and (feeder.fault is None) == is_kept
+
+
+class Ordered(Numbers):
+    def __getitem__(self, index):
+        return self.order[index + 1]
+
+
+def test_workers_start_anew_for_each_epoch_if_a_change_to_the_dataset_could_be_missed():
+    def run(workers_at):
+        data, calls = Ordered(order=np.arange(10**6)), itertools.count()
+        return served(DataLoader(data, 3), 2, workers_at, lambda _: next(calls) == 9 and data.order.put(5, -1))
+
+    ours, feeder = run(lambda step: TWO)
+    assert ours == run(None)[0] and not feeder.stays_alive and feeder.fault is None
+
+
+def test_a_sampler_may_fill_one_list_again_and_a_kept_batch_holds_no_file():
+    class Buckets:
+        def __iter__(self):
+            bucket = []
+            for index in range(20):
+                bucket.append(index)
+                if len(bucket) == 4:
+                    yield bucket
+                    bucket.clear()
+
+    loader = DataLoader(Numbers(), batch_sampler=Buckets())
+    feeder, iterator = Feeder(loader), iter(loader)
+    feeder.workers = TWO
+    feeder.attend(iterator)
+    batches = [next(iterator) for _ in range(5)]
+    assert torch.cat(batches).tolist() == list(range(20)) and not any(batch.is_shared() for batch in batches)
+
+
+def test_the_scripts_signal_handlers_do_not_run_in_our_workers():
+    before = signal.signal(signal.SIGUSR1, print)
+    try:
+        loader = DataLoader(Numbers(), 23, collate_fn=lambda _: int(signal.getsignal(signal.SIGUSR1) == signal.SIG_IGN))
+        assert served(loader, 1)[0][0] == 1
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_batch_that_cannot_be_pickled_is_left_alone():
+    feeder = Feeder(loader := DataLoader(Numbers()))
+    feeder.note_batch({"make": lambda: loader}, is_first=True)
+    assert "pickled" in feeder.fault
 
 
 def test_the_scripts_own_errors_come_through_in_their_place():
@@ -135,6 +182,9 @@ class Stream(IterableDataset):
 
 
 def test_what_workers_could_not_share_is_left_alone(tmp_path):
+    np.savez(tmp_path / "rows.npz", rows=np.ones(3))
+    with np.load(tmp_path / "rows.npz") as archive:
+        assert "may not be able to share" in feeding.obstacle(DataLoader(Numbers(archive=archive)))
     with open(tmp_path / "data", "wb") as file, sqlite3.connect(":memory:") as connection:
         reasons = {
             "IterableDataset": Stream(),

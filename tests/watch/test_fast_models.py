@@ -38,11 +38,13 @@ def sped(net, *changes):
     speeder = Speeder.__new__(Speeder)
     settings = SimpleNamespace(graphs=lambda: torch._dynamo.utils.counters["stats"]["unique_graphs"], autocast={})
     vars(speeder).update(
-        watcher=SimpleNamespace(spend=lambda *_: None, settings=settings),
+        watcher=SimpleNamespace(spend=lambda *_: None, activity=0, settings=settings),
         model_changes=NONE,
         on_trial=list(changes),
         failures={},
         is_acting=False,
+        asks_for_gradients=False,
+        keeps_graphs=False,
         safely=lambda action, *arguments: action(*arguments),
         device=SimpleNamespace(half="bf16"),
     )
@@ -196,7 +198,7 @@ def test_cuda_graphs_train_a_gan_as_it_was_written():
         with mock.patch.object(speeder, "model_changes", NONE):
             [second(nets[1], IMAGES) for _ in range(3)]
         second.settle()
-        vars(speeder).update(models={0: first, 1: second}, takes_second_derivatives=False, keeps_graphs=False)
+        vars(speeder).update(models={0: first, 1: second})
 
         def learn(images, target):
             kept.append(verdict := second(nets[1], images))
@@ -218,6 +220,42 @@ def test_cuda_graphs_train_a_gan_as_it_was_written():
     skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     torch.testing.assert_close(trained(["compile", "cuda_graph"]), trained([]), atol=5e-3, rtol=5e-3)
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+@pytest.mark.parametrize(("passes", "is_compiled"), [([[0, 1]], True), ([[0]], False), ([[0], [1]], False)])
+def test_a_model_is_compiled_whole_only_if_all_its_results_go_into_one_backward_pass(passes, is_compiled, monkeypatch):
+    monkeypatch.setattr(obstacles.places, "own_code_mentions", lambda *_: False)
+    net = Net(lambda net, features: (features, net.head.bias * 2))
+    speeder = sped(net)[1]
+    model = Model(net, speeder, id)
+    results = model(net, IMAGES)
+    for number, used in enumerate(passes):
+        speeder.watcher.activity = number
+        sum(results[index].sum() for index in used).backward()
+    assert (obstacles.of("compile", model, speeder) is None) == is_compiled
+
+
+def test_a_check_does_not_move_a_moving_average():
+    def then(net, features):
+        net.average.data.mul_(0.5)
+        return features
+
+    net = Net(then)
+    net.average = nn.Parameter(torch.ones(2**17, device=DEVICE), requires_grad=False)
+    model, _ = sped(net, "channels_last")
+    model(net, IMAGES)
+    assert model.latest_way and net.average[0] == 0.5**4
+
+
+def test_a_weight_that_a_closure_trains_for_the_first_time_gets_a_plain_update():
+    layer, ours = nn.Linear(2, 2).to(DEVICE), fusing.Fusing()
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1, 0.9)
+    for trains_bias in (False, False, True):
+        layer.bias.requires_grad_(trains_bias)
+        ours.before_update(optimizer, has_closure=True)
+        optimizer.step(lambda: layer(IMAGES[0, 0, :2, :2]).sum().backward())
+        ours.after_update()
+    assert len(optimizer.state) == 2
 
 
 def test_what_the_script_does_itself_is_respected():

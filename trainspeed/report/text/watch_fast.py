@@ -109,9 +109,13 @@ def code(run: Run, watched: Watched) -> str | None:
         return None
     kept, edits = speeding.kept, list[str]()
     if "loader" in kept and loader:
-        pinned = ", pin_memory=True" if loader.pins_memory else ""
+        settings = {
+            "num_workers": loader.workers,
+            "persistent_workers": loader.is_persistent,
+            "pin_memory": loader.pins_memory,
+        }
         where = "as arguments of the DataLoader that is made there"
-        edits += _edit(loader.place, where, [f"num_workers={loader.workers}, persistent_workers=True{pinned}"])
+        edits += _edit(loader.place, where, [", ".join(f"{name}={value}" for name, value in settings.items() if value)])
     for model in speeding.models:
         edits += _edit(model.optimizer_place, "before that line", _set_up(model))
     for place in speeding.optimizer_places if "fused_optimizer" in kept else ():

@@ -261,7 +261,7 @@ class Hooks:
         except Exception as error:
             self.give_up(error)
         if speeder := self.watcher.speeder:
-            self.safely(speeder.safely, speeder.before_update, optimizer)
+            self.safely(speeder.safely, speeder.before_update, optimizer, closure is not None)
 
     def after_update(self, optimizer: Any, *_: Any) -> None:
         if speeder := self.watcher.speeder:

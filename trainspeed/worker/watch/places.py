@@ -58,13 +58,13 @@ def current(*, in_libraries: bool = False) -> str | None:
     return line(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
-def own_code_mentions(word: str) -> bool:
+def own_code_mentions(*words: str) -> bool:
     """In any of the user's modules that have been imported, or whose functions are running."""
     files = {frame.f_code.co_filename for frame in own_frames(sys._getframe())}
     files |= {
         vars(module).get("__file__") or "<none>" for module in list(sys.modules.values()) if type(module) is ModuleType
     }
-    return any(word in text for file in filter(is_own, files) for text in linecache.getlines(file))
+    return any(word in text for file in filter(is_own, files) for text in linecache.getlines(file) for word in words)
 
 
 class Synchronisations:

@@ -25,6 +25,7 @@ from trainspeed.worker.watch import inputs
 VALUES_PER_OUTPUT, VALUES_PER_WEIGHT = 4096, 256
 # A change may take more memory than the script's own call only while the card is less full than this.
 ROOMY = 0.8
+COPIED_BYTES = 2**28
 # However much a model magnifies rounding, its results may not move further. A new ResNet50's move by up to a half.
 MOST_DIFFERENCE = 0.7
 # One batch shows the effect of rounding less surely than the several updates that `tune` compares.
@@ -98,7 +99,7 @@ class Check:
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Any, written: Call) -> None:
         self._model, self._written, self._device = model, written, next(model.parameters()).device
-        self._arguments = {id(each) for each in _dense((args, kwargs))}
+        self._shared = _too_large_to_copy(model)
         try:
             self._snapshot = Snapshot(model, args, kwargs)
         except CannotCopy as reason:
@@ -110,10 +111,7 @@ class Check:
 
         def copied(tensor: Tensor) -> Tensor:
             if not tensor.requires_grad:
-                is_shared = not (may_be_state(tensor) or id(tensor) in self._arguments) and isinstance(
-                    tensor, nn.Parameter
-                )
-                return tensor if is_shared else _twin(tensor)
+                return tensor if id(tensor) in self._shared else _twin(tensor)
             leaves.append(_twin(tensor))
             return leaves[-1] if isinstance(tensor, nn.Parameter) else leaves[-1].clone()
 
@@ -176,6 +174,14 @@ class Check:
         tolerances["gradients' sizes"] = max(tolerances["gradients' sizes"], 0.1 * tolerances["gradients"])
         if agreement.problem:
             raise Refused(f"its {agreement.problem}")
+
+
+def _too_large_to_copy(model: nn.Module) -> set[int]:
+    """The ids of a fine-tuned model's frozen weights. Where they are fewer, they may be a moving average."""
+    frozen = [each for each in model.parameters() if not each.requires_grad]
+    trained_bytes = sum(each.nbytes for each in model.parameters() if each.requires_grad)
+    is_affordable = sum(each.nbytes for each in frozen) <= max(2 * trained_bytes, COPIED_BYTES)
+    return set() if is_affordable else {id(each) for each in frozen if not may_be_state(each)}
 
 
 def _twin(tensor: Tensor) -> Tensor:

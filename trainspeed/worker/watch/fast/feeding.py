@@ -12,37 +12,30 @@ import linecache
 import math
 import multiprocessing
 import os
+import pickle
 import shutil
 import sys
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
-from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, _utils, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
 from trainspeed.worker import faults, host
 from trainspeed.worker.watch import inputs, loaders
 from trainspeed.worker.watch.fast import state
+from trainspeed.worker.watch.fast.pools import KEEPS_STATE, Pool, StateChanged, Workers
 
-# A worker that is silent for this long has hung, as one may that was forked while a lock was held.
-PATIENCE_S = 60
-# The dataset is looked at for changes in at most this share of the time.
-LOOKING_SHARE, NOTED_BATCHES = 0.005, 4
+NOTED_BATCHES = 4
+# A tensor from a worker holds a file open. Up to this size, a script may well keep one from every step.
+SMALL_BYTES = 2**20
 MOST_WORKERS, MOST_WORKERS_PER_CORE = 32, 8
 # Up to this many batches, starting workers for each epoch is a part of the cost.
 SHORT_EPOCH = 48
-KEEPS_STATE = "its dataset or its sampler keeps state, or changes during an epoch"
-
-
-class Workers(NamedTuple):
-    number: int
-    pins_memory: bool
 
 
 def _ranks_here() -> int:
@@ -86,107 +79,6 @@ def obstacle(loader: Any) -> str | None:
     return None
 
 
-class _StateChanged(Exception):
-    pass
-
-
-class _InWorker:
-    """Starts a worker and collates its batches. It ends our workers if their copies of the dataset change."""
-
-    def __init__(self, start: Callable[[int], None] | None, collate: Callable[[Any], Any]) -> None:
-        self._start, self._collate, self._at_first = start, collate, 0
-
-    def _fingerprint(self) -> int:
-        return state.fingerprint(get_worker_info().dataset, self._collate)  # type: ignore[union-attr]
-
-    def start(self, number: int) -> None:
-        if self._start:
-            self._start(number)
-        self._at_first = self._fingerprint()
-
-    def collate(self, samples: Any) -> Any:
-        batch = self._collate(samples)
-        if self._fingerprint() != self._at_first:
-            raise _StateChanged(KEEPS_STATE)
-        return batch
-
-
-class _Relay:
-    """Our loader's sampler. It remembers the indices whose batches have not been delivered yet."""
-
-    def __init__(self) -> None:
-        self.rest: Iterator[Any] = iter(())
-        self.pending: deque[Any] = deque()
-
-    def __iter__(self) -> Iterator[Any]:
-        while (indices := next(self.rest, self)) is not self:
-            self.pending.append(indices)
-            yield indices
-
-
-def _end_workers(iterator: Any, owner: int) -> None:
-    if os.getpid() == owner:
-        iterator._shutdown_workers()
-
-
-class _Pool:
-    """A DataLoader of ours over the script's dataset. `workers` is None for the script's own settings."""
-
-    def __init__(self, loader: Any, workers: Workers | None, seed: int) -> None:
-        self.workers, self.relay, self.is_busy = workers, _Relay(), False
-        number, pins_memory = workers or (loader.num_workers, loader.pin_memory)
-        settings: dict[str, Any] = {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}
-        if workers:
-            guard = _InWorker(loader.worker_init_fn, loader.collate_fn)
-            settings = {"collate_fn": guard.collate, "worker_init_fn": guard.start}
-        if number:
-            settings |= {"timeout": loader.timeout or (PATIENCE_S if workers else 0), "persistent_workers": True}
-            settings |= {
-                "prefetch_factor": loader.prefetch_factor,
-                "multiprocessing_context": loader.multiprocessing_context,
-            }
-        settings |= (
-            {"batch_sampler": self.relay}
-            if loader.batch_sampler is not None
-            else {"sampler": self.relay, "batch_size": None}
-        )
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of more workers than cores, which slow storage needs
-            generator = torch.Generator().manual_seed(seed)
-            self._loader = DataLoader(
-                loader.dataset, num_workers=number, pin_memory=pins_memory, generator=generator, **settings
-            )
-        self._iterator: Any = None
-
-    def begin(self, rest: Iterator[Any]) -> None:
-        self.relay.rest, self.relay.pending, self.is_busy = rest, deque(), True
-
-    def start(self) -> None:
-        """Past our hooks, which would count these batches twice."""
-        if self._iterator is not None:
-            self._iterator._reset(self._loader)
-            return
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            self._iterator = self._loader._get_iterator()
-        if self._loader.num_workers:  # Left to the garbage collector, each worker would be waited for for seconds.
-            weakref.finalize(self, _end_workers, self._iterator, os.getpid()).atexit = False
-        if self.workers and self._iterator._worker_pids_set:
-            # PyTorch would raise a worker's death anywhere in the script. Without this, it shows at the next batch.
-            _utils.signal_handling._remove_worker_pids(id(self._iterator))
-            self._iterator._worker_pids_set = False
-
-    def worker_ids(self) -> tuple[int, ...]:
-        return tuple(worker.pid for worker in getattr(self._iterator, "_workers", ()))
-
-    def __next__(self) -> Any:
-        try:
-            return self._iterator._next_data()
-        except StopIteration:
-            self.is_busy = False
-            raise
-
-
 class Feeder:
     """For one of the script's loaders, which it does not keep alive."""
 
@@ -195,29 +87,33 @@ class Feeder:
         # None while the script's own settings hold.
         self.workers: Workers | None = None
         self.fault: str | None = None
-        self._pool: _Pool | None = None
+        self._pool: Pool | None = None
+        self.stays_alive = False
         self._pool_state = self._pools_made = self.batch_bytes = self._batches_noted = self._noted_state = 0
         self._feed: Callable[[], _Feed | None] = lambda: None
 
-    def dataset_state(self) -> int:
+    def keeps_workers_alive(self) -> bool:
+        """From epoch to epoch. They hold a copy of the dataset, so we must be sure to see any change to that."""
         loader: Any = self.loader()
-        return state.fingerprint(loader.dataset, loader.collate_fn)
+        return bool(loader.persistent_workers or state.shows_every_change(loader.dataset, loader.collate_fn))
 
     def note_batch(self, batch: Any, is_first: bool) -> None:
         """Before anything is changed. Between two epochs the script may change its dataset as it likes."""
         self.batch_bytes = max(self.batch_bytes, _bytes_of(batch))
+        has_workers = self.loader().num_workers  # type: ignore[union-attr]
+        if not (self._batches_noted or has_workers or host.optional(lambda: pickle.dumps(batch))):
+            self.fault = "its batches cannot be sent from a worker, as they cannot be pickled"
         if self._batches_noted < NOTED_BATCHES:
             before, self._noted_state = self._noted_state, self.shared_state()
             if self._batches_noted and not is_first and before != self._noted_state:
                 self.fault = KEEPS_STATE
             self._batches_noted += 1
 
-    def shared_state(self) -> int:
+    def shared_state(self, is_thorough: bool = True) -> int:
         """What workers would see too late if it changed. The script's own workers never see its dataset change."""
         loader: Any = self.loader()
-        return state.fingerprint(
-            *_changing_samplers(loader), *([] if loader.num_workers else [loader.dataset, loader.collate_fn])
-        )
+        dataset = [] if loader.num_workers else [loader.dataset, loader.collate_fn]
+        return state.fingerprint(*_changing_samplers(loader), *dataset, is_thorough=is_thorough)
 
     def epoch_length(self) -> float:
         return host.optional(lambda: len(self.loader())) or math.inf  # type: ignore[arg-type]
@@ -242,19 +138,23 @@ class Feeder:
             number = max(now, min(wanted, most, MOST_WORKERS, now + self._room_for_workers()))
         better = Workers(number, is_on_card or loader.pin_memory)
         is_own = number == loader.num_workers and better.pins_memory == loader.pin_memory
-        restarts_often = not loader.persistent_workers and self.epoch_length() <= SHORT_EPOCH
+        restarts_often = (
+            not loader.persistent_workers and self.epoch_length() <= SHORT_EPOCH and self.keeps_workers_alive()
+        )
         return None if not number or better == self.workers or (is_own and not restarts_often) else better
 
     def worker_ids(self) -> tuple[int, ...]:
         return self._pool.worker_ids() if self._pool else ()
 
-    def pool(self, workers: Workers | None, seed: int) -> _Pool:
-        """Ours stay alive from epoch to epoch, unless the script has changed its dataset in between."""
-        dataset_state, kept = self.dataset_state(), self._pool
-        if workers and kept and (kept.workers, self._pool_state) == (workers, dataset_state) and not kept.is_busy:
+    def pool(self, workers: Workers | None, seed: int) -> Pool:
+        loader: Any = self.loader()
+        dataset_state, kept = state.fingerprint(loader.dataset, loader.collate_fn), self._pool
+        is_idle = workers and kept and (kept.workers, self._pool_state) == (workers, dataset_state) and not kept.is_busy
+        if kept and is_idle and self.stays_alive:
             return kept
+        self.stays_alive = self.keeps_workers_alive()
         self._pools_made += 1
-        pool = _Pool(self.loader(), workers, (seed + self._pools_made) % 2**63)
+        pool = Pool(self.loader(), workers, (seed + self._pools_made) % 2**63)
         if workers:
             self._pool, self._pool_state = pool, dataset_state
         return pool
@@ -304,16 +204,16 @@ class _Feed:
 
     def __init__(self, feeder: Feeder, iterator: Any) -> None:
         self._feeder, self._iterator, self._seed = feeder, weakref.ref(iterator), iterator._base_seed
-        self._loader = feeder.loader()  # A script may keep only the iterator.
+        self._loader: Any = feeder.loader()  # A script may keep only the iterator.
         self._errors: list[Exception] = []
         self._rest = _counted(iterator._sampler_iter, loaders.sizes_of(iterator), self._errors)
         self._nothing = iterator._sampler_iter = iter(list[Any]())
         # The script's own workers first deliver what they have been asked for. Then come our pools, in this order.
         self._own_have_more = type(iterator) is _MultiProcessingDataLoaderIter
-        self._pools: deque[_Pool] = deque()
+        self._pools: deque[Pool] = deque()
         self._workers: Workers | bool | None = False
         self._state: int | None = None
-        self._look_at, self._has_ended = 0.0, False
+        self._has_ended = False
 
     def is_of(self, iterator: Any) -> bool:
         """An iterator with persistent workers serves the next epoch too, with new indices."""
@@ -335,11 +235,10 @@ class _Feed:
             self._add_pool(self._feeder.workers, self._rest)
 
     def _look_for_changes(self) -> None:
-        if self._workers and (started := perf_counter()) >= self._look_at:
-            before, self._state = self._state, self._feeder.shared_state()
-            self._look_at = started + (perf_counter() - started) / LOOKING_SHARE
+        if self._workers:
+            before, self._state = self._state, self._feeder.shared_state(is_thorough=False)
             if before not in (None, self._state):
-                raise _StateChanged(KEEPS_STATE)
+                raise StateChanged(KEEPS_STATE)
 
     def _start_over(self, error: Exception) -> None:
         """With the script's own settings, from the first batch that it has not had. A fault of its own comes again."""
@@ -385,7 +284,7 @@ class _Feed:
                 pool.relay.pending.popleft()
                 raise
             pool.relay.pending.popleft()
-            return batch
+            return _out_of_shared_memory(batch) if pool.workers and not self._loader.num_workers else batch
         raise self._errors.pop() if self._errors else StopIteration
 
 
@@ -398,9 +297,16 @@ def _counted(all_indices: Iterator[Any], sizes: deque[int | None], errors: list[
     try:
         for indices in all_indices:
             sizes.append(loaders.size_of(indices))
-            yield indices
+            yield list(indices) if type(indices) is list else copy.deepcopy(indices)  # It may fill the same list again.
     except Exception as error:
         errors.append(error)
+
+
+def _out_of_shared_memory(batch: Any) -> Any:
+    for _, each in inputs.tensors_in(batch):
+        if type(each) is torch.Tensor and not each.is_sparse and each.is_shared() and each.nbytes <= SMALL_BYTES:
+            each.data = each.data.clone()
+    return batch
 
 
 def _bytes_of(batch: Any) -> int:

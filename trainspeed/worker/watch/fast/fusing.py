@@ -42,7 +42,7 @@ class Fusing:
         self._groups: list[dict[str, Any]] = []
         self._lent: list[tuple[Tensor, dict[str, Any], Tensor]] = []
 
-    def before_update(self, optimizer: Any) -> None:
+    def before_update(self, optimizer: Any, has_closure: bool = False) -> None:
         self.restore()  # in case the last update raised
         for group in optimizer.param_groups:
             weights = [weight for weight in group["params"] if weight.requires_grad or weight.grad is not None]
@@ -50,8 +50,9 @@ class Fusing:
             # A weight's first update makes its state, in the script's own form.
             needs_state = type(optimizer) is not torch.optim.SGD or group["momentum"]
             is_new = (not state and weight.grad is not None for weight, state in zip(weights, states, strict=True))
-            has_gradients = any(weight.grad is not None for weight in weights)  # With a closure, they come later.
-            if needs_state and (any(is_new) if has_gradients else not all(states)):
+            if needs_state and (
+                not all(states) if has_closure else any(is_new)
+            ):  # A closure makes the gradients later.
                 continue
             if group["fused"] is not None or any(
                 weight.grad is not None and weight.grad.is_sparse for weight in weights

@@ -17,7 +17,8 @@ from trainspeed import paths, units
 from trainspeed.spec.switches import SCRIPT_CHANGES
 from trainspeed.worker import host
 from trainspeed.worker.watch.fast import turns
-from trainspeed.worker.watch.fast.feeding import SHORT_EPOCH, Workers
+from trainspeed.worker.watch.fast.feeding import SHORT_EPOCH
+from trainspeed.worker.watch.fast.pools import Workers
 from trainspeed.worker.watch.fast.turns import Step, Turn
 
 if TYPE_CHECKING:

@@ -127,6 +127,7 @@ class Model:
         self.place: str | None = None
         self.gives_probabilities = self.gives_cache = self.is_under_autocast = self.takes_images = False
         self.has_cudnn_attention = False
+        self.passes_of_results: list[list[set[int]]] = []
         # Set once those have been seen.
         self.is_dynamic = self.by_block = False
         self._trains_in: bool | None = None
@@ -174,6 +175,7 @@ class Model:
         self._modes[module.training] += 1
         self.place = self.place or places.current()
         results = [each for _, each in inputs.tensors_in(result) if isinstance(each, Tensor)]
+        self._follow_gradients([each for each in results if each.requires_grad])
         self.gives_probabilities |= any(map(_is_probability, results))
         self.has_cudnn_attention = self.has_cudnn_attention or (
             self._modes.total() <= 2 and _uses_cudnn_attention(results)
@@ -181,6 +183,14 @@ class Model:
         self.gives_cache |= isinstance(result, dict) and result.get("past_key_values") is not None
         self.is_under_autocast |= torch.is_autocast_enabled(self.device.type)
         self.takes_images |= any(map(_is_channels_first, tensors))
+
+    def _follow_gradients(self, results: list[Tensor]) -> None:
+        """Notes in which backward passes each of several results gets its gradient."""
+        if len(results) > 1:
+            watcher = self._speeder.watcher
+            self.passes_of_results.append(passes := [set[int]() for _ in results])
+            for result, its in zip(results, passes, strict=True):
+                result.register_hook(lambda _, its=its: its.add(watcher.activity))
 
     def _way_for(self, module: nn.Module, args: Any, kwargs: Any) -> Way | None:
         changes = self._speeder.model_changes.difference(self.left)

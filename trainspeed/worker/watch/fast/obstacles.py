@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 STEPS_THAT_REPAY_PLANS = 20_000
 ALREADY = "the script has it already"
+ASKS_FOR_GRADIENTS = "the script asks for gradients by itself, or for second derivatives"
 NO_CARD = "it needs an NVIDIA or AMD card"
 # Their layers wait for other ranks or devices, or hold only a part of their weights.
 SHARDING = ("torch.distributed.", "deepspeed.", "megatron.", "fairscale.")
@@ -131,10 +132,18 @@ def _attention(model: Model, module: Any, speeder: Speeder) -> str | None:
     return "over so many steps, its plans pay" if STEPS_THAT_REPAY_PLANS < remaining.steps() < math.inf else None
 
 
+def _asks_for_gradients(speeder: Speeder) -> bool:
+    """It may begin to do so only later, and an error in a backward pass could not be undone."""
+    words = ("create_graph", "autograd.grad", "autograd.functional", "retain_grad")
+    return speeder.asks_for_gradients or places.own_code_mentions(*words)
+
+
 def _compile(model: Model, module: Any, speeder: Speeder) -> str | None:
-    # It may begin to do so later, and an error in a backward pass could not be undone.
-    if speeder.takes_second_derivatives or places.own_code_mentions("create_graph"):
-        return "the script takes second derivatives, which compiled code has not"
+    if _asks_for_gradients(speeder):
+        return ASKS_FOR_GRADIENTS
+    # Compiled whole, the model is one step of the backward pass, for all its results at once.
+    if not model.by_block and any(each != passes[0] for passes in model.passes_of_results for each in passes):
+        return "the script leaves some of the model's results out of a backward pass"
     return "anomaly detection is on" if torch.is_anomaly_enabled() else None
 
 
@@ -153,7 +162,7 @@ def _cuda_graph(model: Model, module: Any, speeder: Speeder) -> str | None:
     if model.is_dynamic or model.by_block:
         return "the shapes vary" if model.is_dynamic else "the model is compiled by block"
     if speeder.keeps_graphs or places.own_code_mentions("retain_graph"):
-        return "the script goes backward through a model twice, or asks for gradients by itself"
+        return "the script goes backward through a model twice"
     return _compile(model, module, speeder)
 
 
@@ -172,4 +181,6 @@ OBSTACLES: dict[str, Callable[[Model, Any, Speeder], str | None]] = {
 def of(change: str, model: Model, speeder: Speeder) -> str | None:
     if (module := model.module()) is None:
         return "the model is gone"
+    if change in ("bf16", "channels_last") and model.passes_of_results and _asks_for_gradients(speeder):
+        return ASKS_FOR_GRADIENTS  # It would get copies of the results, from which the others were not made.
     return of_all_changes(model, module) or OBSTACLES[change](model, module, speeder)

@@ -58,12 +58,13 @@ class Speeder:
         # The changes that are being tried, and why each of those that have failed since the last turn did.
         self.on_trial: list[str] = []
         self.failures: dict[str, str] = {}
-        self.is_acting = self.takes_second_derivatives = self.keeps_graphs = False
+        self.is_acting = self.asks_for_gradients = self.keeps_graphs = False
         self._steps, self._began_at, self._marks = 0, perf_counter(), list[turns.Step]()
         self._ladder = Ladder(self)
         self._climbing: Any = self._ladder.climb()
         self._settled_after: int | None = None
         self._fault: str | None = None
+        self._stays_alive = False
         self._script_compiles: bool | None = None
         self._described: list[SpedModel] = []
         next(self._climbing)
@@ -150,9 +151,9 @@ class Speeder:
         if not self._ladder.latest and (feeder := self.feeder_of(key)):
             feeder.note_batch(batch, is_first)
 
-    def before_update(self, optimizer: Any) -> None:
+    def before_update(self, optimizer: Any, has_closure: bool) -> None:
         if self._is_fused and optimizer in self._fusings:
-            self._fusings[optimizer].before_update(optimizer)
+            self._fusings[optimizer].before_update(optimizer, has_closure)
 
     def after_update(self, optimizer: Any) -> None:
         if optimizer in self._fusings:
@@ -160,8 +161,8 @@ class Speeder:
 
     @contextlib.contextmanager
     def backward(self, keeps_graph: bool, makes_graph: bool, accumulates: bool) -> Iterator[None]:
-        self.takes_second_derivatives |= makes_graph
-        self.keeps_graphs |= keeps_graph or not accumulates
+        self.asks_for_gradients |= makes_graph or not accumulates
+        self.keeps_graphs |= keeps_graph
         ways = {model: model.latest_way for model in self.models.values() if model.latest_way}
         graphed = (model.module() for model, way in ways.items() if "cuda_graph" in way.changes)
         without_gradients = [each for module in graphed if module for each in module.parameters() if each.grad is None]
@@ -296,7 +297,8 @@ class Speeder:
         kept, loader = self.kept, script.loader
         if loader and (workers := self._ladder.recipe.workers):
             ids = self.feeder.worker_ids() if self.feeder else ()
-            loader = WatchedLoader(workers.number, workers.pins_memory, True, loader.place, ids)
+            self._stays_alive = self.feeder.stays_alive if self.feeder else self._stays_alive
+            loader = WatchedLoader(workers.number, workers.pins_memory, self._stays_alive, loader.place, ids)
         return replace(
             script,
             autocast="bf16" if "bf16" in kept else script.autocast,
