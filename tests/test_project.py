@@ -23,6 +23,7 @@ LAYERS = [
         "privacy",
         "git",
         "stats",
+        "equivalence",
         "spec",
         "machine",
         "footprint",

@@ -350,6 +350,7 @@ def test_compiled_it_updates_state_once_even_if_the_compiler_gives_up_on_the_blo
     assert_alike(*results)
 
 
+@pytest.mark.slow
 def test_compiled_it_repeats_a_spectral_norm_from_the_same_vectors():
     results = []
     for is_ours in (False, True):

@@ -143,7 +143,9 @@ def test_a_frozen_head_that_changes_before_its_logits_are_read_is_an_error():
         logits.sum()
 
 
-@pytest.mark.parametrize("kind", ["whole", "lora", pytest.param("qlora", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["whole", pytest.param("lora", marks=pytest.mark.slow), pytest.param("qlora", marks=pytest.mark.slow)]
+)
 def test_all_blocks_share_one_graph(kind, graphs):
     model = decoder()
     if kind == "qlora":

@@ -171,6 +171,7 @@ def passes_that_act_on(example):
     return compare(example, SITUATIONS["plain_use"]).compiler.acted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", rewrite.REWRITES.values(), ids=lambda row: row.name)
 def test_each_row_acts_on_its_examples(row):
     """Or else the test above would hold PyTorch against itself."""

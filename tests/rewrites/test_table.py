@@ -134,6 +134,7 @@ def test_it_says_what_it_changed_and_what_it_left_as_the_model_now_is():
     ]
 
 
+@pytest.mark.slow
 def test_a_runs_summary_gives_the_same_answer(cli):
     out = cli("-m", "SqueezeNet1_1", "-b", 2, "-s", 32, "--device", "cpu", "--steps", 2, "--rewrite").out
     assert "  Rewrites       changed stem: features.0\n" in out

@@ -163,6 +163,7 @@ def without_kernels(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_model_that_is_compiled_again_and_again_is_undone(without_kernels):
     net = Net(lambda net, features: features * net.calls)
     model, speeder = sped(net, "compile")
@@ -258,6 +259,7 @@ def test_a_weight_that_a_closure_trains_for_the_first_time_gets_a_plain_update()
     assert len(optimizer.state) == 2
 
 
+@pytest.mark.slow
 def test_what_the_script_does_itself_is_respected():
     def reason(net, change="bf16"):
         model, speeder = sped(net)
