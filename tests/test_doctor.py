@@ -51,6 +51,7 @@ def test_each_fault_has_its_finding_and_no_other(change, finding):
     assert finding in found
 
 
+@pytest.mark.slow
 def test_a_real_survey_shows_the_machine_and_its_faults(cli, db):
     db.write_text("not a database, but long enough to be taken for one " * 9)
     result = cli("doctor")

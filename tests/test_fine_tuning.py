@@ -9,6 +9,7 @@ import torch
 from helpers import AMPERE, OLD_CPU, VOLTA, counted, make_run, planner, trained
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import trainspeed
 from trainspeed import Config, InputError
 from trainspeed.comparability import comparison_key
 from trainspeed.compare import plausibility
@@ -17,6 +18,7 @@ from trainspeed.jobs.measuring.planning import Planner
 from trainspeed.machine import Device, Machine
 from trainspeed.protocol import Counts
 from trainspeed.report.text import commands, run_summary
+from trainspeed.results.store import Store
 from trainspeed.worker.torch import counting
 from trainspeed.worker.torch.model_file import ModelFile
 
@@ -256,6 +258,14 @@ def test_each_recipe_has_its_own_pool_and_command():
     rows = {words: make_run(**usual | change).row() for words, change in changes.items()}
     assert len({comparison_key(row) for row in [make_run(**usual).row(), *rows.values()]}) == len(rows) + 1
     assert [words for words, row in rows.items() if words not in commands.command_of(row)] == []
+
+
+def test_a_higher_rank_is_not_estimated_to_cost_its_whole_arithmetic(tmp_path):
+    """An H200 took 1.11 s at rank 64, where time in proportion to the rank would give 1.49."""
+    Store(tmp_path / "runs.db").save(make_run())
+    case = {"model": "Qwen3_14B", "batch_size": 1, "input_size": 4096, "checkpointing": True, "on": "H200"}
+    low, high = (trainspeed.estimate(**case, lora=rank, db=tmp_path / "runs.db")[0].throughput for rank in (16, 64))
+    assert 0.9 < high / low < 1
 
 
 def test_reading_only_4_bits_of_each_weight_is_plausible():

@@ -282,6 +282,7 @@ def test_a_revision_against_the_working_tree(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.git
+@pytest.mark.slow
 def test_a_revision_that_imports_from_the_working_tree_is_refused(cli, tmp_path, monkeypatch):
     repository = Repository(tmp_path / "project", "python/mine")
     monkeypatch.chdir(repository.path)

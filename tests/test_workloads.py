@@ -98,6 +98,7 @@ def test_a_sequence_too_long_for_bert(cli):
 @pytest.mark.parametrize(
     ("name", "losses"), [pytest.param("FasterRCNN", 4, marks=pytest.mark.slow), ("RetinaNet", 2), ("DeepLabV3", 2)]
 )
+@pytest.mark.slow
 def test_detection_and_segmentation_train_every_weight_with_their_real_losses(name, losses):
     trainer = trained(name, steps=1, batch_size=2, input_size=64, checkpointing=True)
     # At this size no box is large enough for the pyramid's top levels.

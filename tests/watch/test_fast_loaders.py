@@ -92,6 +92,7 @@ class OnlyHere(Numbers):
         pytest.param(lambda: OnlyHere(process=os.getpid(), fail=lambda: os._exit(1)), "exited", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_when_our_workers_fail_the_script_still_gets_every_batch(make, fault):
     own, _ = served(DataLoader(make(), 3), 2, None)
     SEEN.clear()

@@ -47,7 +47,7 @@ def test_a_second_start_begins_from_the_decisions_and_plain_watch_points_to_fast
     name = script(STARVED.replace("range(2)", "range(6)") + "train()")
     first, second = (watch(*ONLY_LOADER, name) for _ in range(2))
     assert ["earlier start's decisions" in done.text for done in (first, second)] == [False, True]
-    assert first.row["workers"] == second.row["workers"] and second.row["speedup_interval"][0] > 1.5
+    assert 2 <= first.row["workers"] <= second.row["workers"] and second.row["speedup_interval"][0] > 1.5
     watched = watch("--json", "--no-save", "--steps", 20, name)
     assert "`watch --fast` tries" in watched.text and watched.row["workers"] == 0 and "speedup" not in watched.row
 

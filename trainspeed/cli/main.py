@@ -44,7 +44,7 @@ EXAMPLES = """examples:
 # Of a command with more options than MOST_IN_HELP, --help shows only these.
 MOST_IN_HELP = 20
 USUAL_OPTIONS = {
-    *("help", "help_all", "model", "batch_size", "input_size", "fast", "precision", "suite"),
+    *("help", "help_all", "model", "batch_size", "input_size", "fast", "is_fast", "precision", "suite"),
     *("budget", "baseline", "candidate", "min_ratio", "max_ms", "on", "samples", "epochs", "workers"),
     *("view", "run", "html", "table", "out"),
 }
