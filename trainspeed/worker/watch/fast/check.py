@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from trainspeed import equivalence
 from trainspeed.accelerate.checkpointing import recomputation
 from trainspeed.accelerate.checkpointing.snapshot import CannotCopy, Snapshot, may_be_state
+from trainspeed.accelerate.compiled_blocks import late_logits
+from trainspeed.accelerate.torch_private import call_uncompiled
 from trainspeed.worker.torch import rounding
 from trainspeed.worker.torch.dropout import turn_off_dropout
 from trainspeed.worker.torch.evidence import spaced_values
@@ -46,21 +48,13 @@ class Seen:
     peak_bytes: int
 
 
-def _real(value: Any) -> Any:
-    if type(value).__name__ != "LateLogits":
-        return value
-    from trainspeed.accelerate.compiled_blocks import late_logits
-
-    return late_logits.real(value)
-
-
 def _form(tensor: Tensor) -> tuple[Any, ...]:
     order = sorted((axis for axis in range(tensor.dim()) if tensor.shape[axis] > 1), key=tensor.stride)
     return tensor.shape, tensor.dtype, order, tensor.requires_grad
 
 
 def _dense(nested: Any) -> list[Tensor]:
-    found = (_real(each) for _, each in inputs.tensors_in(nested) if isinstance(each, Tensor))
+    found = (late_logits.real(each) for _, each in inputs.tensors_in(nested) if isinstance(each, Tensor))
     return [each for each in found if each.layout == torch.strided and not each.is_nested]
 
 
@@ -95,16 +89,16 @@ def _backward(results: list[Tensor], leaves: list[Tensor]) -> None:
 
 
 class Check:
-    """Of one call. `written` is the call as the script makes it."""
+    """Of one call."""
 
-    def __init__(self, model: nn.Module, args: Any, kwargs: Any, written: Call) -> None:
-        self._model, self._written, self._device = model, written, next(model.parameters()).device
+    def __init__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        self._model, self._device = model, next(model.parameters()).device
         self._shared = _too_large_to_copy(model)
         try:
             self._snapshot = Snapshot(model, args, kwargs)
         except CannotCopy as reason:
             raise Refused(f"the model cannot be checked: it {reason}") from None
-        self.own = self._seen(written, contextlib.nullcontext)
+        self.own = self._seen(call_uncompiled, contextlib.nullcontext)
 
     def _seen(self, call: Call, surroundings: Callable[[], Any], seed: int | None = None) -> Seen:
         leaves: list[Tensor] = []
@@ -154,7 +148,7 @@ class Check:
         forms = [type(result), *map(_form, (*results, *held)), *(each._version != version for each, version in given)]
         result_forms = [
             (each.dtype, each.is_contiguous()) if isinstance(each, Tensor) and each.layout == torch.strided else None
-            for each in map(_real, torch.utils._pytree.tree_leaves(result))
+            for each in map(late_logits.real, torch.utils._pytree.tree_leaves(result))
         ]
         return Seen(values, forms, result_forms, peak_bytes)
 
@@ -165,7 +159,7 @@ class Check:
             raise Refused("the script would see other types or layouts in the model's results, arguments or attributes")
         if ours.peak_bytes > 1.02 * self.own.peak_bytes and ours.peak_bytes > ROOMY * _room(self._device):
             raise Refused("it needs more memory, and the card is nearly full")
-        nudged = self._seen(self._written, lambda: rounding.with_errors(self._model, rounds_to), seed=1)
+        nudged = self._seen(call_uncompiled, lambda: rounding.with_errors(self._model, rounds_to), seed=1)
         agreement = equivalence.agreement(ours.values, self.own.values, nudged.values, ROUNDING_FACTOR)
         tolerances = agreement.tolerances
         for name in ("losses", "outputs"):

@@ -18,6 +18,7 @@ from trainspeed.spec.switches import SCRIPT_CHANGES
 from trainspeed.worker import host
 from trainspeed.worker.watch.fast import turns
 from trainspeed.worker.watch.fast.feeding import SHORT_EPOCH
+from trainspeed.worker.watch.fast.model import with_dependents
 from trainspeed.worker.watch.fast.pools import Workers
 from trainspeed.worker.watch.fast.turns import Step, Turn
 
@@ -207,7 +208,7 @@ class Ladder:
             self.undo(change, reason)
 
     def undo(self, change: str, reason: str) -> None:
-        gone = {change, *(("rewrite", "cuda_graph") if change == "compile" else ())}
+        gone = with_dependents(change)
         self.dropped |= {name: reason for name in gone if name == change or name in self.kept}
         self.recipe = Recipe(self.recipe.changes - gone, None if change == "loader" else self.recipe.workers)
         self.gains = [

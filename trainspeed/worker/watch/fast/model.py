@@ -37,6 +37,11 @@ RECOMPILES = "it was compiled again and again"
 SATURATING, KEEP_VALUES = ("SigmoidBackward",), ("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Clone", "Slice")
 
 
+def with_dependents(*changes: str) -> Changes:
+    """These, and those that cannot be had without one of them."""
+    return COMPILED.union(changes) if "compile" in changes else frozenset(changes)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Of the script's own. They would see our types and layouts, and would run in our checks."""
     hooks = [hook for layer in module.modules() for hook in torch_private.hooks_on(layer)]
@@ -228,7 +233,7 @@ class Model:
                     speeder.announce("compiling the model, which can take a minute or two; then the training goes on")
                     self._compiled[compiled] = surroundings.Compiled(module, compiled, self.by_block, self.is_dynamic)
                 way = Way(changes, self._compiled.get(compiled), self.device.type)
-                check = Check(module, args, kwargs, torch_private.call_uncompiled)
+                check = Check(module, args, kwargs)
                 way.result_forms = check.own.result_forms
                 # A graph is recorded only at its second call.
                 for _ in range(2 if "cuda_graph" in changes else 1):

@@ -27,7 +27,7 @@ from trainspeed.worker.watch import models, training, weights
 from trainspeed.worker.watch.fast import feeding, fusing, graphs, obstacles, remaining, turns
 from trainspeed.worker.watch.fast.feeding import Feeder
 from trainspeed.worker.watch.fast.ladder import Ladder, Recipe
-from trainspeed.worker.watch.fast.model import NONE, RECOMPILES, Changes, Model
+from trainspeed.worker.watch.fast.model import NONE, RECOMPILES, Changes, Model, with_dependents
 from trainspeed.worker.watch.fast.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -202,7 +202,7 @@ class Speeder:
         if reason == RECOMPILES:
             blamed = ["compile"]
         self.failures |= dict.fromkeys(blamed, reason)
-        self.model_changes -= {*blamed, *(("rewrite", "cuda_graph") if "compile" in blamed else ())}
+        self.model_changes -= with_dependents(*blamed)
 
     # What the ladder needs.
 
@@ -246,9 +246,7 @@ class Speeder:
             return None if self._fusings else next(iter(reasons.values()))
         for model in (found := list(self.models.values())):
             if reason := obstacles.of(change, model, self):
-                model.left |= dict.fromkeys(
-                    [change, *(("rewrite", "cuda_graph") if change == "compile" else ())], reason
-                )
+                model.left |= dict.fromkeys(with_dependents(change), reason)
         if not found:
             return "no call of a model was seen, as happens in a function that the script compiles"
         return found[0].left[change] if all(change in model.left for model in found) else None
@@ -314,13 +312,9 @@ class Speeder:
         ladder, optimizers = self._ladder, self.watcher.optimizers
         seconds = [time for turn in ladder.own_turns for time in turn.seconds]
         sizes = [size for turn in ladder.own_turns for size in turn.sizes]
-        why = (
-            f"trainspeed failed with {self._fault}"
-            if self._fault
-            else "it could not be timed"
-            if self._settled_after
-            else "the script ended first"
-        )
+        why = "it could not be timed" if self._settled_after else "the script ended first"
+        if self._fault:
+            why = f"trainspeed failed with {self._fault}"
         return Speeding(
             kept=[name for name in SCRIPT_CHANGES if name in self.kept],
             gains=list(ladder.gains),
