@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from trainspeed.worker.watch.fast import feeding, state
 from trainspeed.worker.watch.fast.feeding import Feeder
-from trainspeed.worker.watch.fast.pools import Workers
+from trainspeed.worker.watch.fast.pools import Pool, Workers
 
 pytestmark = [pytest.mark.posix("fork"), pytest.mark.filterwarnings("ignore")]
 TWO = Workers(2, False)
@@ -98,6 +98,18 @@ def test_when_our_workers_fail_the_script_still_gets_every_batch(make, fault):
     SEEN.clear()
     ours, feeder = served(DataLoader(make(), 3), 2)
     assert ours == own and fault in feeder.fault and len(SEEN) in (0, 46)
+
+
+def test_workers_that_cannot_even_be_set_up_are_our_fault(monkeypatch):
+    def pool(loader, workers, seed):
+        if workers:
+            raise OSError("Too many open files")
+        return Pool(loader, workers, seed)
+
+    own, _ = served(DataLoader(Numbers(), 3), 2, None)
+    monkeypatch.setattr(feeding, "Pool", pool)
+    ours, feeder = served(DataLoader(Numbers(), 3), 2)
+    assert ours == own and "Too many open files" in feeder.fault
 
 
 @pytest.mark.parametrize(("step", "is_kept"), [(4, False), (8, True)], ids=["within an epoch", "between two"])

@@ -114,12 +114,13 @@ def _drop_mask(node: Node) -> None:
 def apply(graph: Graph) -> None:
     outer: dict[Node, Node] = {}
     graphs, verdicts = nodes.with_checkpointed(graph, outer), dict[Node, bool]()
-    for each in graphs:
+
+    def drop_masks(each: Graph) -> None:
         for node in nodes.calls(each, ATTENTION):
             if mask := _mask_of(node, outer):
                 if mask not in verdicts:
                     verdicts[mask] = _is_causal(mask, outer, graphs)
                 if verdicts[mask]:
                     _drop_mask(node)
-        if each is not graph and each.owning_module:
-            each.owning_module.recompile()
+
+    nodes.change_each_graph(graph, drop_masks)

@@ -152,14 +152,18 @@ class Check:
         ]
         return Seen(values, forms, result_forms, peak_bytes)
 
-    def hold(self, call: Call, surroundings: Callable[[], Any], rounds_to: torch.dtype) -> None:
-        """Raises Refused unless that call does what the script's own does."""
-        ours = self._seen(call, surroundings)
+    def hold(self, call: Call, surroundings: Callable[[], Any], rounds_to: torch.dtype, calls: int = 1) -> None:
+        """Raises Refused unless that call does what the script's own does, each time."""
+        seen = [self._seen(call, surroundings) for _ in range(calls)]
+        nudged = self._seen(call_uncompiled, lambda: rounding.with_errors(self._model, rounds_to), seed=1)
+        for ours in seen:
+            self._compare(ours, nudged)
+
+    def _compare(self, ours: Seen, nudged: Seen) -> None:
         if ours.forms != self.own.forms:
             raise Refused("the script would see other types or layouts in the model's results, arguments or attributes")
         if ours.peak_bytes > 1.02 * self.own.peak_bytes and ours.peak_bytes > ROOMY * _room(self._device):
             raise Refused("it needs more memory, and the card is nearly full")
-        nudged = self._seen(call_uncompiled, lambda: rounding.with_errors(self._model, rounds_to), seed=1)
         agreement = equivalence.agreement(ours.values, self.own.values, nudged.values, ROUNDING_FACTOR)
         tolerances = agreement.tolerances
         for name in ("losses", "outputs"):

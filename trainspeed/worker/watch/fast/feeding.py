@@ -265,7 +265,7 @@ class _Feed:
             self._follow_feeder()
             self._look_for_changes()
         except Exception as error:
-            raise _OurFault(error) if self._workers else error from None
+            raise _OurFault(error) if self._workers or self._feeder.workers else error from None
         while self._own_have_more:
             try:
                 return _MultiProcessingDataLoaderIter._next_data(self._iterator())  # type: ignore[arg-type]

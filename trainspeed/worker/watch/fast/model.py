@@ -64,6 +64,10 @@ def _tensors(call: Any) -> list[Tensor]:
     return [each for _, each in inputs.tensors_in(call) if type(each) is Tensor and not each.is_nested]
 
 
+def _shapes(tensors: list[Tensor]) -> tuple[torch.Size, ...]:
+    return tuple(each.shape for each in tensors)
+
+
 def _is_channels_first(tensor: Tensor) -> bool:
     return tensor.dim() in (4, 5) and tensor.is_floating_point() and tensor.is_contiguous()
 
@@ -141,7 +145,6 @@ class Model:
         self._ways: dict[tuple[Changes, Any], Way | None] = {}
         self._compiled: dict[Changes, surroundings.Compiled] = {}
         self.latest_way: Way | None = None
-        self._shape: Any = None
         self._recompiles, self._hooks_made = 0, RemovableHandle.next_id
 
     def settle(self) -> None:
@@ -176,7 +179,7 @@ class Model:
 
     def _note(self, module: nn.Module, call: Any, result: Any) -> None:
         tensors = _tensors(call)
-        self.shapes[tuple(each.shape for each in tensors)] += 1
+        self.shapes[_shapes(tensors)] += 1
         self._modes[module.training] += 1
         self.place = self.place or places.current()
         results = [each for _, each in inputs.tensors_in(result) if isinstance(each, Tensor)]
@@ -209,7 +212,7 @@ class Model:
             self._hooks_made = RemovableHandle.next_id
         parts, structure = tree_flatten((args, kwargs))
         tensors = _tensors((args, kwargs))
-        self._shape = shape = tuple(each.shape for each in tensors)
+        shape = _shapes(tensors)
         if shape in self.shapes or len(self.shapes) < MOST_SHAPES:
             self.shapes[shape] += 1
         # A block that the script checkpoints must run alike in both passes, whatever other call comes between.
@@ -235,9 +238,9 @@ class Model:
                 way = Way(changes, self._compiled.get(compiled), self.device.type)
                 check = Check(module, args, kwargs)
                 way.result_forms = check.own.result_forms
+                rounds_to = torch.bfloat16 if "bf16" in changes else torch.float16
                 # A graph is recorded only at its second call.
-                for _ in range(2 if "cuda_graph" in changes else 1):
-                    check.hold(way.call, way.surroundings, torch.bfloat16 if "bf16" in changes else torch.float16)
+                check.hold(way.call, way.surroundings, rounds_to, calls=2 if "cuda_graph" in changes else 1)
             return way
         except Exception as error:
             speeder.failed(changes, _reason(error))
@@ -245,7 +248,8 @@ class Model:
 
     def _attempt(self, way: Way, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, str | None]:
         """Its result, or why it failed. A call at a new shape is the likely one to, and then leaves no trace."""
-        speeder, is_new = self._speeder, self._shape not in way.shapes
+        speeder, shape = self._speeder, _shapes(_tensors((args, kwargs)))
+        is_new = shape not in way.shapes
         set_back = recomputation.random_states({self.device}) if is_new else []
         buffers = [(each, each.clone()) for each in module.buffers() if each.numel() < 2**16] if is_new else []
         graphs_before = speeder.graphs()
@@ -259,7 +263,7 @@ class Model:
                 buffer.data.copy_(values)
             return None, _reason(error)
         if len(way.shapes) < MOST_SHAPES:
-            way.shapes.add(self._shape)
+            way.shapes.add(shape)
         self.latest_way, self._recompiles = way, self._recompiles + (speeder.graphs() != graphs_before)
         if self._recompiles > MOST_RECOMPILES:
             self._recompiles = 0

@@ -50,9 +50,9 @@ class Speeder:
         self.device, self.ranks = trained.machine.device, Ranks(trained.number)
         # After the steps in which synchronisations are looked for, which that slows.
         self.first_steps = training.LOOKED_AT.stop if trained.clock else 2
-        # By the id of each module, and of the loader.
+        # By the id of each module.
         self.models: dict[int, Model] = {}
-        self.feeders: dict[int, Feeder] = {}
+        self._feeder: Feeder | None = None
         self._fusings: WeakKeyDictionary[Any, fusing.Fusing] = WeakKeyDictionary()
         self.model_changes, self._is_fused = NONE, False
         # The changes that are being tried, and why each of those that have failed since the last turn did.
@@ -97,6 +97,8 @@ class Speeder:
     def step_ended(self, batches: list[Any], host_s: tuple[float, float], other_work: int, spent: Any) -> None:
         """`host_s` has the seconds in the loader, and in the models and the optimizers."""
         self._steps += 1
+        if self._feeder and self._feeder.fault and ("loader" in self.kept or "loader" in self.on_trial):
+            self.failures["loader"] = self._feeder.fault
         if self.is_trying:
             self._meet_models_and_loader()
             size, kinds = sum(math.prod(batch[models.SHAPE]) for batch in batches), {kind for kind, _ in spent}
@@ -104,13 +106,11 @@ class Speeder:
             causes = ("checkpoints" in kinds, "compiling" in kinds)
             step = turns.Step(perf_counter(), mark, size or 1, *host_s, "restarts" in kinds, other_work, *causes)
             self._marks.append(step)
-            self._note_feeder_faults()
             try:
                 self._climbing.send(step)
             except StopIteration:
                 self._end_trials()
             return
-        self._note_feeder_faults()
         for change, reason in self.failures.items():
             self.ranks.post(change, reason)
         if self._steps % ASK_RANKS_EVERY == 0:
@@ -120,11 +120,6 @@ class Speeder:
             self._end_trials()
             if file := self.decisions_file():
                 file.unlink(missing_ok=True)
-
-    def _note_feeder_faults(self) -> None:
-        for feeder in self.feeders.values():
-            if feeder.fault and ("loader" in self.kept or "loader" in self.on_trial):
-                self.failures["loader"] = feeder.fault
 
     def _end_trials(self) -> None:
         self._climbing, self._marks, self._settled_after = None, [], self._settled_after or self._steps
@@ -138,14 +133,18 @@ class Speeder:
             for module in sorted(filter(sizes.get, sizes), key=sizes.__getitem__, reverse=True)[:MOST_MODELS]:
                 known, key = self.models, id(module)
                 known[key] = Model(module, self, lambda _, known=known, key=key: known.pop(key, None))  # type: ignore[misc]
-        if not self.feeders and self._training.loader:
+        if not self._feeder and self._training.loader:
             for loader in list(self.watcher.settings.loader_places):
                 if id(loader) == self._training.loader[0]:
-                    self.feeders[id(loader)] = Feeder(loader)
+                    self._feeder = Feeder(loader)
+
+    @property
+    def feeder(self) -> Feeder | None:
+        """While the script keeps its loader."""
+        return self._feeder if self._feeder and self._feeder.loader() is not None else None
 
     def feeder_of(self, key: int) -> Feeder | None:
-        feeder = self.feeders.get(key)
-        return feeder if feeder and feeder.loader() is not None else None
+        return self._feeder if self._feeder and id(self._feeder.loader()) == key else None
 
     def batch_served(self, key: int, batch: Any, is_first: bool) -> None:
         if not self._ladder.latest and (feeder := self.feeder_of(key)):
@@ -220,7 +219,7 @@ class Speeder:
 
     def use(self, recipe: Recipe, is_final: bool = False) -> None:
         self.model_changes, self._is_fused = recipe.changes - {"fused_optimizer"}, "fused_optimizer" in recipe.changes
-        for feeder in self.feeders.values():
+        if feeder := self._feeder:
             feeder.workers = None if feeder.fault else recipe.workers
             if is_final:
                 feeder.let_go()
@@ -250,10 +249,6 @@ class Speeder:
         if not found:
             return "no call of a model was seen, as happens in a function that the script compiles"
         return found[0].left[change] if all(change in model.left for model in found) else None
-
-    @property
-    def feeder(self) -> Feeder | None:
-        return next(filter(None, map(self.feeder_of, self.feeders)), None)
 
     def _obstacle_to_loader(self) -> str | None:
         if not self.feeder:
