@@ -21,8 +21,11 @@ import torch
 import torch._dynamo
 from filelock import FileLock
 from torch.optim import optimizer as optimizers
+from torch.profiler import ProfilerActivity
 
 CARD = FileLock(os.path.join(tempfile.gettempdir(), "trainspeed-card.lock"), thread_local=False)
+# After the timing, to see for how long the card is busy in a step.
+PROFILED_STEPS = 8
 
 
 def is_trying() -> bool:
@@ -36,6 +39,9 @@ class Clock:
     def __init__(self, first_step: int, steps: int) -> None:
         self.first_step, self.steps, self.done, self.lead = first_step, steps, 0, None
         self.marks: list[Any] = []
+        self.found: dict[str, float] = {}
+        activity = ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU
+        self.recording = torch.profiler.profile(activities=[activity])
 
     def after_update(self, optimizer: Any, *_: Any) -> None:
         self.lead = self.lead or optimizer
@@ -44,7 +50,9 @@ class Clock:
         self.done += 1
         if is_trying():
             self.first_step = max(self.first_step, self.done + 5)
-        if self.done < self.first_step:
+        if self.done == self.first_step + self.steps + PROFILED_STEPS:
+            self.end()
+        if self.done < self.first_step or self.found:
             return
         if torch.cuda.is_available():
             self.marks.append(torch.cuda.Event(enable_timing=True))
@@ -52,15 +60,24 @@ class Clock:
         else:
             self.marks.append(time.perf_counter())
         if len(self.marks) > self.steps:
-            self.end()
+            self.found = self.times()
+            self.recording.start()
 
-    def end(self) -> None:
+    def times(self) -> dict[str, float]:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
             times = [start.elapsed_time(end) for start, end in pairwise(self.marks)]
         else:
             times = [1000 * (end - start) for start, end in pairwise(self.marks)]
-        print("\n" + json.dumps({"clock": self.first_step, "mean_ms": fmean(times), "median_ms": median(times)}))
+        return {"clock": self.first_step, "mean_ms": fmean(times), "median_ms": median(times)}
+
+    def end(self) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.recording.stop()
+        on_card = (each for each in self.recording.events() if each.device_type == torch.autograd.DeviceType.CUDA)
+        busy_us = sum(each.device_time for each in on_card if not each.is_user_annotation)
+        print("\n" + json.dumps(self.found | {"busy_ms": busy_us / 1000 / PROFILED_STEPS}))
         CARD.release(force=True)
         sys.exit(0)
 

@@ -62,7 +62,8 @@ class Peer:
         return float(answer)
 
     def close(self) -> None:
-        self.process.communicate()
+        if self.process.returncode is None:
+            self.process.communicate()
 
 
 def serve(speed: Callable[[str], float]) -> None:

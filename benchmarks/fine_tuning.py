@@ -11,15 +11,14 @@ python benchmarks/fine_tuning.py unseen --card H100   estimates first, then the 
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 import tempfile
-import time
-from collections.abc import Callable
-from pathlib import Path
 from statistics import median
 from typing import Any
 
-from common import Peer, serve, verdict
+from common import ROOT, Peer, verdict
+from plain_fine_tuning import LLAMA_8B
 
 import trainspeed
 from trainspeed import Config
@@ -50,77 +49,6 @@ UNSEEN = [
     LORA | {"model": "SDXL", "batch_size": 24, "input_size": 768, "lora": 32},
     LORA | {"model": "Flux", "input_size": 1152},
 ]
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32, "vocab_size": 128_256}
-LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "use_cache": False}
-SECONDS_A_TURN = 2.5
-
-
-def _plain_qlora(folder: str, batch_size: int) -> tuple[Any, Callable[[], Any]]:
-    import bitsandbytes
-    import peft
-    import torch
-    import transformers
-
-    with torch.device("cuda"):
-        config = transformers.AutoConfig.from_pretrained(folder)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    for parent in list(model.model.layers.modules()):
-        for name, layer in list(parent.named_children()):
-            if isinstance(layer, torch.nn.Linear):
-                packed = bitsandbytes.nn.Linear4bit(
-                    layer.in_features, layer.out_features, False, torch.bfloat16, quant_type="nf4", device="meta"
-                )
-                packed.weight = bitsandbytes.nn.Params4bit(layer.weight.data, quant_type="nf4")
-                setattr(parent, name, packed.to("cuda"))
-    model.is_loaded_in_4bit = True
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.disable_input_require_grads()
-    model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
-    tokens = torch.randint(config.vocab_size, (batch_size, 1024), device="cuda")
-    return model, lambda: model(input_ids=tokens, labels=tokens).loss
-
-
-def _plain_sdxl(folder: str, batch_size: int) -> tuple[Any, Callable[[], Any]]:
-    import diffusers
-    import peft
-    import torch
-
-    from trainspeed.zoo.diffusion import SDXL  # only for the sizes of its layers
-
-    with torch.device("cuda"):
-        model = diffusers.UNet2DConditionModel(**SDXL.usual).to(torch.bfloat16).requires_grad_(False).train()
-        model.add_adapter(peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-        diffusers.training_utils.cast_training_params(model)
-        model.enable_gradient_checkpointing()
-        shapes = [(4, 128, 128), (77, 2048), (1280,), (6,)]
-        latents, prompt, pooled, sizes = (torch.randn(batch_size, *shape).bfloat16() for shape in shapes)
-        noise, times = torch.randn(latents.shape), torch.randint(1000, (batch_size,))
-    added = {"text_embeds": pooled, "time_ids": sizes}
-    return model, lambda: torch.nn.functional.mse_loss(
-        model(latents, times, prompt, added_cond_kwargs=added).sample.float(), noise
-    )
-
-
-def plain_loop(name: str, folder: str, batch_size: str) -> None:
-    import diffusers.training_utils  # noqa: F401
-    import torch
-
-    model, loss = {"qlora": _plain_qlora, "sdxl": _plain_sdxl}[name](folder, int(batch_size))
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=5e-5)
-
-    def seconds_per_step(seconds: float) -> float:
-        torch.cuda.synchronize()
-        started, steps = time.perf_counter(), 0
-        while not steps or time.perf_counter() - started < seconds:
-            optimizer.zero_grad()
-            loss().backward()
-            optimizer.step()
-            steps += 1
-        torch.cuda.synchronize()
-        return (time.perf_counter() - started) / steps
-
-    seconds_per_step(0), seconds_per_step(0)
-    serve(lambda _: seconds_per_step(SECONDS_A_TURN))
 
 
 class Checks:
@@ -157,12 +85,13 @@ class Checks:
             transformers.LlamaConfig(**LLAMA_8B, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
             # Batches that keep the card busy: a shared host varies by more than the bar.
             cases = [
-                ("qlora", QLORA | {"model": folder, "batch_size": 8}),
+                ("qlora", QLORA | {"model": folder, "batch_size": 8, "input_size": 1024}),
                 ("sdxl", LORA | {"model": "SDXL", "batch_size": 16}),
             ]
             for name, case in self.chosen(cases):
-                peer = Peer(str(Path(__file__)), "plain", name, folder, str(case["batch_size"]))
-                turns = [(peer.speed(), self.measured(case).step_time_s) for _ in range(self.args.turns)]
+                peer = Peer(str(ROOT / "benchmarks" / "plain_fine_tuning.py"), json.dumps(case))
+                peer.speed("plain")
+                turns = [(peer.speed("plain"), self.measured(case).step_time_s) for _ in range(self.args.turns)]
                 peer.close()
                 theirs, ours = (1000 * median(times) for times in zip(*turns, strict=True))
                 figure = f"{ours:.1f} ms against {theirs:.1f}, {ours / theirs - 1:+.1%}, in turns of {turns}"
@@ -188,9 +117,7 @@ class Checks:
         verdict("memory", f"at most {max(map(abs, memory)):.1%} off", "10%", max(map(abs, memory)) <= 0.1)
 
 
-if __name__ == "__main__" and sys.argv[1:2] == ["plain"]:
-    plain_loop(*sys.argv[2:])
-elif __name__ == "__main__":
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checks", nargs="+", choices=["small", "loops", "fit", "unseen"])
     parser.add_argument("--card", default="H100")

@@ -93,6 +93,7 @@ def speed(args: argparse.Namespace) -> None:
         ratio = other["mean_ms"] / ours["mean_ms"]
         figure = f"{ratio:.3f} x, {ours['mean_ms']:.2f} against {other['mean_ms']:.2f} ms"
         figure += f" (medians {ours['median_ms']:.2f} and {other['median_ms']:.2f};"
+        figure += f" card busy for {ours['busy_ms']:.2f} and {other['busy_ms']:.2f};"
         figure += f" from steps {ours['clock']} and {other['clock']})"
         verdict(f"{os.path.basename(script)} against {name}", figure, f"{bar} x", bar <= ratio <= most)
 

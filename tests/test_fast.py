@@ -65,6 +65,22 @@ def test_a_compiler_that_fails_is_a_fallback(quick):
     assert (result.row["status"], result.row["compile"]) == ("ok", False) and "no compiler" in result.err
 
 
+@pytest.mark.slow
+def test_progress_is_shown_while_compiling(quick, monkeypatch):
+    monkeypatch.setattr("trainspeed.cli.output.progress.PIPED_LINE_S", 0)
+    slow = """
+    import time, torch._inductor.metrics
+    def compiler(graph, inputs):
+        time.sleep(1)
+        torch._inductor.metrics.generated_kernel_count = 7
+        time.sleep(1)
+        return graph
+    torch.compile = lambda f, real=torch.compile, **_: real(f, backend=compiler)
+    """
+    said = quick("--compile", extra=slow).err
+    assert "compiling, tracing the model" in said and "compiling, 7 kernels so far" in said
+
+
 def test_a_compile_that_silently_does_nothing_is_not_recorded_as_one(quick):
     result = quick("--compile", extra="torch._dynamo.config.disable = True; torch.compile = lambda f, **_: f")
     assert result.row["status"] == "failed" and "eagerly" in result.error

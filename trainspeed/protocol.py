@@ -409,9 +409,12 @@ class Fault:
 
 @dataclass(frozen=True)
 class Progress:
-    """Sent to a worker that seems stuck, whose listening thread sends back how far it has got."""
+    """Sent to a worker that is busy or seems stuck, whose listening thread sends back how far it has got."""
 
+    # A count that a rank which hangs lets fall behind the others'.
     reached: int = -1
+    # For the user, while it compiles.
+    text: str = ""
 
 
 @dataclass(frozen=True)

@@ -135,9 +135,26 @@ class Gated(nn.Module):
 
 
 def in_4_bits():
+    pytest.importorskip("triton")
     bitsandbytes = pytest.importorskip("bitsandbytes")
     layers = [bitsandbytes.nn.Linear4bit(64, 128, compute_dtype=torch.float32, quant_type="nf4").to("cpu")]
     return nn.Sequential(*layers, nn.Tanh(), nn.Linear(128, 3))
+
+
+class Narrowing(nn.Module):
+    """A thin product and attention, beside weights that are much larger than their results."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.up, self.heads = nn.Linear(64, 2, bias=False), nn.Linear(2, 64), nn.Linear(64, 192)
+
+    def forward(self, x):
+        heads = self.heads(x + self.up(self.down(x))).unflatten(2, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+        return functional.scaled_dot_product_attention(*heads.unbind()).transpose(1, 2).flatten(2)
+
+
+def narrowing():
+    return nn.Sequential(Narrowing(), Narrowing())
 
 
 def timms_vit():
@@ -213,6 +230,7 @@ EXAMPLES = {
     "pointwise_convolution": SEPARABLE,
     "adapters": ADAPTED,
     "summed_products": ADAPTED,
+    "kept_results": [Example("checkpoints", narrowing, (2, 3, 64), **COMPILED, asks_for=("checkpointing",))],
     "float8_scales": [Example("compiled float8", wide_pair, (2, 8, 512), **COMPILED, needs_autocast=True, **IN_FP8)],
     "tied_embedding": LANGUAGE,
     "fp32_gradients": LANGUAGE,

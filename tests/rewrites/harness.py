@@ -60,7 +60,7 @@ def product_in_fp32(first, second, dtype):
 
 def _fingerprint(graph):
     """All that a pass may change."""
-    marks = ("STORE_RESULT", "ORIGINAL_OPERATOR")
+    marks = ("STORE_RESULT", "ORIGINAL_OPERATOR", "RECOMPUTE")
     inner = [part.code for part in graph.owning_module.children() if isinstance(part, torch.fx.GraphModule)]
     return str(graph), inner, [[node.meta.get(getattr(torch_private, mark)) for mark in marks] for node in graph.nodes]
 

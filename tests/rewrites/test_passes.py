@@ -26,7 +26,7 @@ from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 import trainspeed
-from examples import Images, Language, wide_pair
+from examples import Images, Language, narrowing, wide_pair
 from trainspeed.accelerate import rewrite, torch_private
 from trainspeed.zoo import llama
 
@@ -220,6 +220,42 @@ def test_adapters(name):
         randomised(Adapters()), torch.randn(3, 3, 16), ADAPTED[name], dynamic=name == "a sum of three"
     ).acted
     assert "adapters" in acted and ("summed_products" in acted or name not in ("shared input", "a sum of three"))
+
+
+@pytest.mark.skipif(ON_GPU, reason="reads the graphs, which only the CPU's harness keeps")
+@pytest.mark.parametrize(("length", "repeated"), [(3, 0), pytest.param(32, 2, marks=pytest.mark.slow)])
+def test_a_checkpoint_keeps_attentions_output_only_while_that_is_small(length, repeated):
+    model = rewrite.install(randomised(narrowing()), [rewrite.named("checkpointing")])
+    _, backward = compare(model, torch.randn(2, length, 64)).graphs
+    assert sum(map(torch_private.is_attention, backward.graph.nodes)) == repeated
+    assert backward.code.count("aten.addmm.default") == 4, "the wide products are made again"
+
+
+@pytest.mark.parametrize(
+    ("allocated", "free", "fraction", "has_room"),
+    [(30, 70, 1, True), (55, 45, 1, False), (30, 20, 1, False), (30, 70, 0.5, False)],
+)
+def test_a_checkpoint_keeps_more_only_on_a_card_that_is_half_empty(monkeypatch, allocated, free, fraction, has_room):
+    figures = {"memory_allocated": allocated, "memory_reserved": allocated, "get_per_process_memory_fraction": fraction}
+    for name, figure in (figures | {"mem_get_info": (free, 100)}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, figure=figure: figure)
+    kept_results = rewrite.named("kept_results").load()
+    assert kept_results.has_room(nn.Linear(1, 1, bias=False), None) == has_room
+    assert not kept_results.has_room(nn.Linear(1, 1), None), "its gradients and their moments are still to come"
+
+
+# 4-bit weights.
+
+
+@pytest.mark.parametrize(("kind", "block", "shape"), [("nf4", 64, (200, 104)), ("fp4", 128, (3, 8))])
+def test_unpacked_weights_are_the_librarys_own(kind, block, shape):
+    library, dtype = pytest.importorskip("bitsandbytes.functional"), torch.bfloat16 if ON_GPU else torch.float32
+    torch.manual_seed(0)
+    weights = (torch.randn(shape) * torch.rand(shape[0], 1)).to(DEVICE, dtype)
+    packed, state = library.quantize_4bit(weights, blocksize=block, compress_statistics=True, quant_type=kind)
+    tensors = packed, state.code, state.absmax, state.state2.code, state.state2.absmax, state.offset
+    ours = rewrite.named("four_bit").load().unpack(weights, *tensors, [*shape, block, state.state2.blocksize])
+    torch.testing.assert_close(ours, library.dequantize_4bit(packed, state), atol=0, rtol=0 if ON_GPU else 1e-6)
 
 
 def by_jvp(loss_of, x):

@@ -45,6 +45,7 @@ def test_this_pytorch_has_all_that_the_rewrites_need():
         (torch_private.STORE_RESULT, "_inductor/graph.py"),
         (torch_private.EAGER_OPERANDS, "_inductor/graph.py"),
         (torch_private.ORIGINAL_OPERATOR, "_inductor/utils.py"),
+        (torch_private.RECOMPUTE, "_functorch/partitioners.py"),
         (torch_private.BEFORE_SCRIPTING, "jit/_script.py"),
     ],
 )

@@ -260,6 +260,21 @@ def is_checkpoint(node: Node) -> bool:
     return getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
 
 
+def may_be_recomputed(node: Node) -> bool:
+    """It is inside a checkpoint, whose author has not insisted on that."""
+    return node.meta.get(RECOMPUTE) is import_module("torch.utils.checkpoint").CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def keep(node: Node) -> None:
+    node.meta[RECOMPUTE] = import_module("torch.utils.checkpoint").CheckpointPolicy.MUST_SAVE
+
+
+def is_attention(node: Node) -> bool:
+    """A fused kernel's forward pass."""
+    kernels = ("cudnn_attention", "flash_attention", "efficient_attention", "flash_attention_for_cpu")
+    return node.op == "call_function" and node.target in [_operator(f"_scaled_dot_product_{each}") for each in kernels]
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Without waiting for the device."""
     torch._assert_async(condition, message)
@@ -279,6 +294,7 @@ UNCHECKED_SCATTER = _operator("_unsafe_index_put")
 STORE_RESULT = "inductor_realize_to_strides"
 EAGER_OPERANDS = "eager_input_vals"
 ORIGINAL_OPERATOR = "original_aten"
+RECOMPUTE = "recompute"
 
 
 def _has_storing_rules() -> bool:

@@ -37,6 +37,6 @@ class Backend(ABC):
         """Without a profiler, the backlog alone says what limited the run."""
         return None
 
-    def progress(self) -> int:
-        """A count that a rank which hangs lets fall behind the others'. Another thread asks for it."""
-        return 0
+    def progress(self) -> protocol.Progress:
+        """Another thread asks for it."""
+        return protocol.Progress(0)

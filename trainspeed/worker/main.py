@@ -51,7 +51,7 @@ def read_messages(descriptor: int) -> Iterator[object]:
 def _listen(requests: int, replies: int, inbox: queue.SimpleQueue[Any], backends: list[Backend]) -> None:
     for message in read_messages(requests):
         if isinstance(message, protocol.Progress):
-            write_message(replies, protocol.Progress(backends[0].progress() if backends else 0))
+            write_message(replies, backends[0].progress() if backends else protocol.Progress(0))
         else:
             inbox.put(message)
     # The pipe closes when the parent is done or dead, whatever the model is doing.

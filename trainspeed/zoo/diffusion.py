@@ -80,16 +80,6 @@ class SDXL(SD15):
         return inputs, target
 
 
-class _DenseGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient.contiguous()
-
-
 class _WithDenseGradient:
     """Wraps the attention of Flux's single blocks, whose gradient is a slice of a wider tensor.
 
@@ -101,7 +91,8 @@ class _WithDenseGradient:
         self.processor = processor
 
     def __call__(self, *arguments: Any) -> Tensor:
-        return _DenseGradient.apply(self.processor(*arguments))
+        output = self.processor(*arguments)
+        return output.flatten().view(output.shape)  # Going back through this copies a slice.
 
 
 class Flux(Denoiser):

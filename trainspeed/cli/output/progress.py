@@ -63,7 +63,7 @@ class ProgressDisplay(Observer):
                 self._bar.update(task, total=None if share is None else 1, completed=share, text=text)
             self._bar.refresh()
         elif share != 1:
-            state = "still going" if share is None else f"{share:.0%}"
+            state = (text or "still going") if share is None else f"{share:.0%}"
             self._console.print(", ".join(filter(None, [self._phase, state, left])))
 
     def notice(self, text: str) -> None:

@@ -148,7 +148,7 @@ class RankGroup:
         give_up_at = float("inf")
         while waiting := {rank: worker for rank, worker in self._workers.items() if rank not in reports}:
             if time.monotonic() > give_up_at or any(worker.is_overdue(timeout) for worker in waiting.values()):
-                return reports | {rank: protocol.Progress(worker.progress()) for rank, worker in waiting.items()}
+                return reports | {rank: worker.progress() for rank, worker in waiting.items()}
             for rank, worker in waiting.items():
                 if report := worker.poll(TICK_S / len(waiting)):
                     reports[rank] = report

@@ -67,7 +67,7 @@ class Worker:
         self._requests: int | None = requests
         self._log, self._process = log, process
         self._inbox: queue.SimpleQueue[Answer | Fault | Exited] = queue.SimpleQueue()
-        self._progress: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._progress: queue.SimpleQueue[Progress] = queue.SimpleQueue()
         self._ended = threading.Event()
         self._oom_kills = _oom_kills()
         self._has_started, self._asked_at = False, time.monotonic()
@@ -82,7 +82,7 @@ class Worker:
             if isinstance(message, Started):
                 self.pid, self._has_started, self._asked_at = self.pid or message.pid, True, time.monotonic()
             elif isinstance(message, Progress):
-                self._progress.put(message.reached)
+                self._progress.put(message)
             elif isinstance(message, Answer | Fault):
                 self._inbox.put(message)
         os.close(replies)
@@ -100,13 +100,13 @@ class Worker:
         # Until it has started, a worker is waiting for the framework's import, which may be slow.
         return time.monotonic() - self._asked_at > (timeout if self._has_started else max(timeout, 300))
 
-    def progress(self) -> int:
-        """How far a busy worker has got, from its listening thread. -1 if not even that answers."""
+    def progress(self) -> Progress:
+        """How far a busy worker has got, from its listening thread. Empty if not even that answers."""
         assert self._requests is not None
         with contextlib.suppress(OSError, queue.Empty):
             write_message(self._requests, Progress())
             return self._progress.get(timeout=1)
-        return -1
+        return Progress()
 
     def poll(self, seconds: float) -> Answer | Fault | None:
         """The reply, if it comes within so many seconds."""

@@ -13,7 +13,7 @@ from trainspeed import protocol
 from trainspeed.errors import InputError, UnusableMachine
 from trainspeed.jobs.launch import ranks
 from trainspeed.jobs.launch.launcher import Launcher
-from trainspeed.jobs.launch.workers import WorkerFault
+from trainspeed.jobs.launch.workers import Tick, WorkerFault
 from trainspeed.jobs.measuring import diagnosis, rank_checks
 from trainspeed.jobs.measuring.case import Session
 from trainspeed.jobs.measuring.sampling import Sampler
@@ -52,11 +52,17 @@ class ModelSession(Session):
         self.busy_share: float | None = None
 
     def _receive(self, request: Request[Reply]) -> list[Reply]:
-        # Nothing is drawn while a block is being timed.
-        tick = None if isinstance(request, protocol.TimeBlock) else self.observer.progress
+        tick: Tick = self.observer.progress
+        if isinstance(request, protocol.TimeBlock):  # Nothing is drawn while a block is being timed.
+            tick = None
+        elif isinstance(request, protocol.Prepare) and request.plan.recipe.has("compile"):
+            tick = self._show_compiling
         if isinstance(self.worker, ranks.RankGroup):
             return self.worker.receive(request, tick)
         return [self.worker.receive(request, tick)]
+
+    def _show_compiling(self) -> None:
+        self.observer.progress(text="" if isinstance(self.worker, ranks.RankGroup) else self.worker.progress().text)
 
     def _ask(self, request: Request[Reply]) -> list[Reply]:
         """Each rank's answer."""

@@ -32,7 +32,7 @@ from trainspeed.worker.torch import (
     trajectory,
 )
 from trainspeed.worker.torch.model_file import ModelFile
-from trainspeed.worker.torch.trainer import Trainer, broken_part
+from trainspeed.worker.torch.trainer import Trainer, broken_part, compiled_so_far
 
 # What `doctor` lists, and the names under which each is installed.
 PACKAGES = {
@@ -161,8 +161,9 @@ class Backend(backend.Backend, LoaderRequests):
         self.has_begun_joining = True
         return parallel.join(self.device, self.rank_place.rank, request)
 
-    def progress(self) -> int:
-        return self.has_begun_joining + parallel.collectives_issued()
+    def progress(self) -> protocol.Progress:
+        text = compiled_so_far() if hasattr(self, "trainer") else ""
+        return protocol.Progress(self.has_begun_joining + parallel.collectives_issued(), text)
 
     def time_links(self, request: protocol.TimeLinks) -> protocol.Links:
         bandwidth = parallel.all_reduce_bandwidth(self.trainer.step.model, self.device)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Sequence
 from statistics import median
 
 import torch
 
+from trainspeed import units
 from trainspeed.protocol import BlockTime, Finished
 from trainspeed.spec.plan import Plan, Recipe
 from trainspeed.spec.precisions import STOCK
@@ -26,6 +28,12 @@ from trainspeed.worker.torch.step import Step
 STEPS_BEFORE_CAPTURE = 3
 ALONE_BLOCKS = 5
 SMALLEST_LOSS_SCALE = 2.0**-10
+
+
+def compiled_so_far() -> str:
+    """How many kernels there will be is not known until the first step has run."""
+    kernels = getattr(sys.modules.get("torch._inductor.metrics"), "generated_kernel_count", 0)
+    return f"{units.count(kernels, 'kernel')} so far" if kernels else "tracing the model"
 
 
 class Trainer(Stepper):
