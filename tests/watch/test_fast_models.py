@@ -180,6 +180,19 @@ def test_a_rare_shape_and_a_gradient_penalty_are_not_compiled_and_a_saved_model_
     assert b"trainspeed" not in pickle.dumps(net)
 
 
+def test_the_check_does_not_count_as_a_reader_of_a_models_logits(without_kernels):
+    def with_loss(net, features):
+        logits = net.words(features.flatten(1))
+        return nn.functional.cross_entropy(logits, torch.arange(8, device=DEVICE)), logits
+
+    net = Net(with_loss)
+    net.words = nn.Linear(144, 8192, device=DEVICE)
+    model, speeder = sped(net, "compile")
+    model.by_block = True
+    _, logits = model(net, IMAGES)
+    assert not speeder.failures and not logits.value.product.is_made
+
+
 @pytest.mark.gpu
 def test_cuda_graphs_train_a_gan_as_it_was_written():
     """Its generator's pass stays open across a backward pass, and its critic's gradients add up over two."""

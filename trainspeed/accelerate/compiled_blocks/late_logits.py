@@ -32,6 +32,7 @@ NOTED: dict[str, tuple[type, ...]] = {
 }
 # What the stand-in can answer by itself.
 ANSWERED = {"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "size", "dim", "is_floating_point"}
+ANSWERED |= {"numel", "layout", "is_nested", "is_sparse", "is_leaf"}
 CHANGED = "The weights of a frozen vocabulary's layer were changed in place before its logits were read."
 Steps = tuple[tuple[str, tuple[Any, ...]], ...]
 
