@@ -151,7 +151,8 @@ def _with_speedup(run: Run, watched: Watched) -> Run:
         return run
     speedup = speeding.own_rate * timeline.elements / sum(block.seconds for block in timeline.steady())
     margin = math.log(run.ci_high_s / run.step_time_s) if run.ci_high_s and run.step_time_s else math.inf
-    reach = math.exp(min(10, math.hypot(speeding.own_margin, margin)))
+    if math.isinf(reach := math.exp(math.hypot(speeding.own_margin, margin))):  # Too few steps were timed.
+        return run.with_details(speedup=speedup)
     return run.with_details(speedup=speedup, speedup_interval=[speedup / reach, speedup * reach])
 
 
