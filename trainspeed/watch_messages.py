@@ -23,6 +23,8 @@ FORWARD, BACKWARD, UPDATE, EVALUATION = "forward pass", "backward pass", "update
 
 # In `WatchedStep.spent`, it marks the first step with the recipe that --fast has settled on.
 SETTLED = "settled"
+# --fast compares speeds without steps that take so many times the usual. Those did something else too, such as drawing.
+INTERRUPTED = 3
 
 # A line of the script, as "train.py:12: its text". Such places are shown, and never stored.
 Place = str | None
@@ -149,6 +151,8 @@ class SpedModel:
     by_block: bool
     is_dynamic: bool
     takes_volumes: bool
+    # The one that `.cuda()` means.
+    is_on_usual_card: bool
 
 
 @dataclass(frozen=True)

@@ -188,6 +188,14 @@ def test_a_first_block_that_changes_its_input_in_place_gets_its_gradient():
     assert_alike(run(compiled_blocks.install(model)), plain)
 
 
+def test_the_compilers_options_are_those_for_where_the_model_is_at_its_first_call(monkeypatch):
+    seen = []
+    monkeypatch.setattr(compiler, "options", lambda model: seen.append(model.head.weight.dtype) or {})
+    model = compiled_blocks.install(decoder()).double()
+    trained(model, plain_loss)
+    assert seen == [torch.float64]
+
+
 def test_a_copy_is_plain_and_the_model_is_freed_at_once():
     model = compiled_blocks.install(decoder())
     assert type(copy.deepcopy(model)(TOKENS)) is torch.Tensor

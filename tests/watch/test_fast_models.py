@@ -21,6 +21,11 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IMAGES = torch.linspace(0, 90, 8 * 3 * 8 * 8, device=DEVICE).sin().view(8, 3, 8, 8)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 class Net(nn.Module):
     def __init__(self, then=lambda net, features: net.head(features.flatten(1))):
         super().__init__()

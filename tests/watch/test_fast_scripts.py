@@ -96,6 +96,14 @@ def test_compiling_is_skipped_where_it_cannot_repay_and_kept_where_it_does():
 
 @pytest.mark.posix("fork")
 @pytest.mark.slow
+def test_a_script_that_compiles_by_itself_keeps_its_model_and_gets_the_other_changes():
+    body = STARVED.replace("range(2)", "range(8)") + "model = torch.compile(model, backend='eager')\ntrain()"
+    row = watch("--fast", "--json", "--no-save", "--no-fused-optimizer", script(body)).row
+    assert row["kept"] == ["loader"] and row["dropped"]["compile"] == "the script compiles by itself"
+
+
+@pytest.mark.posix("fork")
+@pytest.mark.slow
 def test_ranks_decide_alike(monkeypatch):
     """The second rank's loader keeps up, and by itself that rank would try nothing."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

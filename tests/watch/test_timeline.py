@@ -15,12 +15,13 @@ from trainspeed.jobs.watch import fitting, likeness, reporter, run_record, timel
 from trainspeed.jobs.watch.phases import Phases
 from trainspeed.jobs.watch.timeline import Timeline
 from trainspeed.machine import Host, Machine
-from trainspeed.report.text import watch_advice
+from trainspeed.report.text import watch_advice, watch_fast
 from trainspeed.results.store import Store
 from trainspeed.spec.config import Config
 from trainspeed.watch_messages import (
     OutlineCounts,
     OutOfMemory,
+    SpedModel,
     Speeding,
     WatchedBatch,
     WatchedGrowth,
@@ -86,6 +87,23 @@ def test_after_the_trials_of_fast_only_the_later_steps_are_steady():
     steps = [*[step(0.3)] * 30, *[step(0.2)] * 30, step(0.1, settled=0), *[step(0.1)] * 59]
     run = as_run(watched(steps, seen(speeding=speeding)))
     assert (run.step_time_s, run.steps, run.details["speedup"]) == pytest.approx((0.1, 60, 3))
+
+    stalled = watched([*steps, step(200), *[step(0.1)] * 9], seen(speeding=speeding))
+    assert as_run(stalled).step_time_s > 2
+    assert dict(watch_fast.lines(as_run(stalled), stalled))["Sped up"].startswith(
+        "3.00 x (2.97 to 3.03), from 26.67 to 80.00 samples/s"
+    )
+    assert "speedup_interval" not in as_run(watched(steps[:61], seen(speeding=speeding))).details
+
+
+def test_the_edits_of_fast_move_a_model_to_its_card_before_they_choose_the_compilers_options():
+    model = SpedModel("net", ["compile", "rewrite"], "a.py:3: Trainer(net)", None, False, False, False, True)
+    speeding = Speeding(model.changes, [(model.changes, 2.0)], {}, 1, 0.01, 0.5, 5.0, 60, False, [model], [])
+    training = watched([step()] * 9, seen(speeding=speeding))
+    assert watch_fast.code(as_run(training), training).splitlines()[2:] == [
+        "trainspeed.accelerate(net.cuda())",
+        "net.compile(options=trainspeed.accelerate.compiler_options(net))",
+    ]
 
 
 @pytest.mark.parametrize("lengths", [[30, 30, 30, 30, 300] * 24, [30] * 96 + [300] * 24, [300] * 24 + [30] * 96])

@@ -28,7 +28,7 @@ def compiler_options(model: Any) -> dict[str, Any]:
 def compile_blocks(model: Any, *, dynamic: bool = False) -> Any:
     """In place of `torch.compile`, for a deep model: each kind of repeated block is compiled once. Returns the model.
 
-    Move it to its device first. Give `dynamic=True` if its inputs change their shape.
+    Give `dynamic=True` if its inputs change their shape.
     """
     from trainspeed.accelerate import compiled_blocks
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -24,6 +24,8 @@ from trainspeed.accelerate.compiled_blocks import late_logits
 LARGE_BLOCK = 15_000_000
 FEWEST_ALIKE = 4
 Calls = dict[nn.Module, Callable[..., Any]]
+# Gives the compiler's options. It is asked only at the first call.
+Options = Callable[[], dict[str, Any]]
 
 
 def _weights(module: nn.Module) -> int:
@@ -50,10 +52,16 @@ def suits(model: nn.Module, fewest_weights: int | None = None) -> bool:
     return 3 * sum(_weights(block) for block in large if counts[_kind(block)] >= FEWEST_ALIKE) > _weights(model)
 
 
-def compiled_apart(function: Any, **how: Any) -> Callable[..., Any]:
+def compiled_apart(function: Any, dynamic: bool | None, options: Options) -> Callable[..., Any]:
     """The compiler keeps a few graphs for each function's code, and tries them all at a call. This has its own."""
-    compiled = torch.compile(FunctionType(function.__code__.replace(), function.__globals__), **how)
-    return torch_private.with_constant_floats(compiled) if how["dynamic"] else compiled
+
+    @cache
+    def compiled() -> Callable[..., Any]:
+        own = FunctionType(function.__code__.replace(), function.__globals__)
+        made = torch.compile(own, dynamic=dynamic, options=options())
+        return torch_private.with_constant_floats(made) if dynamic else made
+
+    return lambda *arguments: compiled()(*arguments)
 
 
 def bound(function: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
@@ -91,11 +99,11 @@ def _worth_compiling(blocks: list[nn.Module]) -> list[nn.Module]:
     return [block for block in blocks if any("Norm" in type(layer).__name__ for layer in block.modules())] or blocks
 
 
-def calls(model: nn.Module, dynamic: bool | None, options: dict[str, Any]) -> Calls:
+def calls(model: nn.Module, dynamic: bool | None, options: Options) -> Calls:
     """What to run when each block, and each vocabulary's layer, is called."""
     blocks = _worth_compiling(repeated_blocks(model))
     compiled = {
-        kind: compiled_apart(torch_private.call_uncompiled, dynamic=dynamic, options=options)
+        kind: compiled_apart(torch_private.call_uncompiled, dynamic, options)
         for kind in dict.fromkeys(map(_kind, blocks))
     }
     found = {block: bound(partial(_call_block, compiled[_kind(block)]), block) for block in blocks}
@@ -104,13 +112,19 @@ def calls(model: nn.Module, dynamic: bool | None, options: dict[str, Any]) -> Ca
         forward.let_share_graphs(layer)
     for layer in model.modules():
         if isinstance(layer, nn.Linear) and layer.out_features >= compiler.FEWEST_WORDS and layer not in inside:
-            loss = compiled_apart(late_logits.loss_of, dynamic=dynamic, options=options)
+            loss = compiled_apart(late_logits.loss_of, dynamic, options)
             found[layer] = bound(late_logits.Head(loss), layer)
     return found
 
 
+def _options_now(reference: Callable[[], nn.Module | None]) -> dict[str, Any]:
+    """They depend on the device, and a trainer moves its model only after it has been given it."""
+    model = reference()
+    return {} if model is None else compiler.options(model)
+
+
 def install(model: rewrite.Model, dynamic: bool = False) -> rewrite.Model:
     """In place, as `nn.Module.compile` does it. A copy or a saved model is not compiled."""
-    for module, call in calls(model, dynamic, compiler.options(model)).items():
+    for module, call in calls(model, dynamic, cache(partial(_options_now, weakref.ref(model)))).items():
         setattr(module, torch_private.COMPILED_CALL, call)
     return model

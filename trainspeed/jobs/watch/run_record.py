@@ -22,7 +22,7 @@ from trainspeed.spec.config import Config
 from trainspeed.spec.precisions import BF16, FP16
 from trainspeed.spec.registry import SEQUENCE
 from trainspeed.spec.switches import REWRITE_VERSION, SWITCHES
-from trainspeed.watch_messages import UNSEEN_MODEL, OutlineCounts, WatchedScript
+from trainspeed.watch_messages import INTERRUPTED, UNSEEN_MODEL, OutlineCounts, WatchedScript
 
 # Waiting for data is the limit from this share of a step on.
 DATA_SHARE = 0.1
@@ -149,11 +149,16 @@ def _with_speedup(run: Run, watched: Watched) -> Run:
         return run.with_details(speedup=speeding.own_rate / speeding.latest_rate)
     if not timeline.has_settled:  # Its steps were of another size when they were timed.
         return run
-    speedup = speeding.own_rate * timeline.elements / sum(block.seconds for block in timeline.steady())
-    margin = math.log(run.ci_high_s / run.step_time_s) if run.ci_high_s and run.step_time_s else math.inf
-    if math.isinf(reach := math.exp(math.hypot(speeding.own_margin, margin))):  # Too few steps were timed.
-        return run.with_details(speedup=speedup)
-    return run.with_details(speedup=speedup, speedup_interval=[speedup / reach, speedup * reach])
+    blocks = timeline.steady()
+    own_step_s = speeding.own_rate * timeline.elements / sum(block.work.steps for block in blocks)
+    # The script's own turns have left out such stalls too.
+    longest_s = INTERRUPTED * median(block.seconds / block.work.steps for block in blocks)
+    usual = [(block.seconds, block.work.steps) for block in blocks if block.seconds <= longest_s * block.work.steps]
+    seconds, steps = zip(*usual, strict=True)
+    speedup = own_step_s * sum(steps) / sum(seconds)
+    run = run.with_details(speedup=speedup, own_step_s=own_step_s)
+    reach = math.exp(math.hypot(speeding.own_margin, stats.ratio_margin(seconds, steps)))
+    return run if math.isinf(reach) else run.with_details(speedup_interval=[speedup / reach, speedup * reach])
 
 
 def _begun(watched: Watched, settings: dict[str, Any], config: Config) -> Run:

@@ -33,10 +33,11 @@ def _speed(run: Run) -> Iterator[tuple[str, str]]:
     speedup, (low, high) = run.details["speedup"], run.details.get("speedup_interval") or (None, None)
     assert run.step_time_s
     text = units.ratio(speedup) + (f" ({units.number(low)} to {units.number(high)})" if low and high else "")
-    if low:  # The steady steps have the recipe that was kept.
+    if own_step_s := run.details.get("own_step_s"):
         rate, unit = (run.throughput, units.rate([run.row()])) if run.throughput else (1 / run.step_time_s, "steps/s")
         unit = "sequences/s" if run.tokens_per_s and run.throughput else unit
-        text += f", from {units.number(rate / speedup, 4)} to {units.number(rate, 4)} {unit}"
+        before = rate * run.step_time_s / own_step_s
+        text += f", from {units.number(before, 4)} to {units.number(before * speedup, 4)} {unit}"
     yield "Sped up", text
 
 
@@ -46,7 +47,8 @@ def _cost(run: Run, speeding: Speeding) -> Iterator[tuple[str, str]]:
         yield "Trying", f"{cost}. The script ended before it was done, so the step time above includes the trials."
         return
     cost += f", in the first {units.count(speeding.settled_after, 'step')}"
-    if speedup > 1 and run.step_time_s and (steps := math.ceil(speeding.lost_s / (run.step_time_s * (speedup - 1)))):
+    saved_s = run.details.get("own_step_s", 0) * (1 - 1 / speedup)
+    if saved_s > 0 and (steps := math.ceil(speeding.lost_s / saved_s)):
         cost += f". That is won back in {units.count(steps, 'step')}"
     yield "Trying", cost + (". It began from an earlier start's decisions" if speeding.is_from_cache else "")
 
@@ -83,7 +85,9 @@ def _edit(place: Place, where: str, added: list[str]) -> Iterator[str]:
 def _compiling(model: SpedModel) -> list[str]:
     name, is_rewritten = model.name, "rewrite" in model.changes
     lines = ["import trainspeed"] if is_rewritten or model.by_block else []
-    lines += [f"trainspeed.accelerate({name})"] if is_rewritten else []
+    # The compiler's options depend on the device, and a trainer may move the model only later.
+    moved = f"{name}.cuda()" if model.is_on_usual_card and not model.by_block else name
+    lines += [f"trainspeed.accelerate({moved})"] if is_rewritten else []
     settings = ["dynamic=True"] if model.is_dynamic else []
     if model.by_block:
         return [*lines, f"trainspeed.accelerate.compile_blocks({', '.join([name, *settings])})"]

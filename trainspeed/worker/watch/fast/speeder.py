@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainspeed import stats
 from trainspeed.accelerate import compiled_blocks
@@ -42,6 +42,13 @@ def _inside_replicas(module: Any) -> nn.Module:
     """These call their model as any caller does. With several devices, DataParallel calls copies of it."""
     is_known = type(module) in (nn.parallel.DistributedDataParallel, nn.DataParallel)
     return module.module if is_known and len(module.device_ids or ()) <= 1 else module
+
+
+def _weights(found: Iterable[Model]) -> list[Tensor]:
+    modules = (model.module() for model in found)
+    return weights.of_models(
+        module for module in modules if module is not None
+    )  # A compiled module has no truth value.
 
 
 class Speeder:
@@ -163,8 +170,8 @@ class Speeder:
         self.asks_for_gradients |= makes_graph or not accumulates
         self.keeps_graphs |= keeps_graph
         ways = {model: model.latest_way for model in self.models.values() if model.latest_way}
-        graphed = (model.module() for model, way in ways.items() if "cuda_graph" in way.changes)
-        without_gradients = [each for module in graphed if module for each in module.parameters() if each.grad is None]
+        graphed = (model for model, way in ways.items() if "cuda_graph" in way.changes)
+        without_gradients = [each for each in _weights(graphed) if each.grad is None]
         with self.acting(), contextlib.ExitStack() as stack:
             for way in ways.values():
                 stack.enter_context(way.surroundings())
@@ -213,7 +220,7 @@ class Speeder:
         self._script_compiles = self.graphs() > 0 and self._training.number == 1
         for model in list(self.models.values()):
             model.settle()
-            if module := model.module():
+            if (module := model.module()) is not None:
                 # Each block of a decoder looks up a cache by its own number, and would need a graph of its own.
                 model.by_block = not model.gives_cache and compiled_blocks.suits(module, fewest_weights=1)
 
@@ -265,8 +272,7 @@ class Speeder:
 
     def decisions_file(self) -> Path | None:
         """One for each model and machine that this command has trained."""
-        modules = [model.module() for model in list(self.models.values())]
-        shapes = [(each.shape, each.requires_grad) for each in weights.of_models(filter(None, modules))]
+        shapes = [(each.shape, each.requires_grad) for each in _weights(list(self.models.values()))]
         machine = self._training.machine
         facts = shapes, machine.device.name, machine.host.cores, torch.__version__, self.ranks.count
         name = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
@@ -283,7 +289,9 @@ class Speeder:
         made_at = next((optimizers.known[each].place for each in its), None)
         takes_volumes = any(each.dim() == 5 for each in module.parameters())
         name = self.watcher.settings.model_names.get(module, "model")
-        return SpedModel(name, sorted(changes), made_at, model.place, model.by_block, model.is_dynamic, takes_volumes)
+        is_on_usual_card = model.device.type == "cuda" and model.device.index == torch.cuda.current_device()
+        forms = model.by_block, model.is_dynamic, takes_volumes, is_on_usual_card
+        return SpedModel(name, sorted(changes), made_at, model.place, *forms)
 
     def with_changes(self, script: WatchedScript) -> WatchedScript:
         """As it runs with what has been kept."""

@@ -122,10 +122,10 @@ class Compiled:
         def install() -> None:
             if "rewrite" in changes:
                 rewrite.install(model, rewrite.USUAL)
-            for layer, call in compiled_blocks.calls(model, dynamic, options).items() if by_block else ():
+            for layer, call in compiled_blocks.calls(model, dynamic, options.copy).items() if by_block else ():
                 setattr(layer, torch_private.COMPILED_CALL, call)
 
         self.lent, self.settings = Lent(model, install), functools.partial(compiler_settings, by_block)
         self.call: Callable[..., Any] = torch_private.call_uncompiled
         if not by_block:
-            self.call = compiled_blocks.compiled_apart(self.call, dynamic=dynamic, options=options)
+            self.call = compiled_blocks.compiled_apart(self.call, dynamic, options.copy)

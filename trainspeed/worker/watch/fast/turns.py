@@ -7,11 +7,10 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from trainspeed import stats
+from trainspeed.watch_messages import INTERRUPTED
 
 # A change must gain this much. From the second figure on, one pair of turns is enough to tell.
 SMALLEST_GAIN, PLAIN_GAIN, MOST_PAIRS = 1.01, 1.2, 6
-# A step whose own work takes so many times the usual has done something else too, such as drawing a picture.
-INTERRUPTED = 3
 
 
 class Step(NamedTuple):
