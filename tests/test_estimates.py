@@ -42,7 +42,8 @@ def again(row):
     [
         # Measured on an H200, and not in the database.
         ("-m Llama_8B --lora 16 --checkpointing -b 2", 22.4, 6932),
-        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast", 18.1, 12_226),
+        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast", 18.28, 13_020),
+        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast --weight-dtype nf4", 7.73, 12_780),
         ("-m Llama_1B --precision bf16", None, 38_559),
     ],
 )

@@ -36,6 +36,9 @@ EAGER_PASS_SHARE, COMPILED_PASS_SHARE = 0.75, 0.8
 KERNEL_GAP_S, TRANSFORMER_HOST_OPERATION_S = 1.6e-6, 3.4e-5
 # An adapter of this rank fills only this share of a kernel's tiles. So at first, a higher rank takes no longer.
 USUAL_RANK, ADAPTER_SHARE = 16, 0.26
+# A checkpointed block runs its last product again only to reach that layer's adapter. The compiler leaves it out, which
+# in a decoder is this share of all products.
+NEEDLESS_PRODUCT_SHARE = 0.09
 # bitsandbytes updates each tensor from Python, and then waits for the card.
 HOST_TENSOR_UPDATE_S = 2.5e-4
 
@@ -119,11 +122,15 @@ def _of_transformer(footprint: Footprint, card: Card, settings: Settings) -> dic
     beside_products = footprint.product_traffic_bytes + footprint.adapter_traffic_bytes
     # Compiled, a pass reads what one product wrote, and writes what the next one reads.
     passes = beside_products if settings["compile"] else footprint.traffic_bytes - beside_products
+    if settings["compile"] and settings["rewrite"]:  # An adapter then adds its result to its layer's as it goes.
+        passes = footprint.product_traffic_bytes
     passes = round(passes * FP8_PASSES) if settings["precision"] == FP8.name else passes
     pass_rate = (COMPILED_PASS_SHARE if settings["compile"] else EAGER_PASS_SHARE) * bandwidth
     of_weights = footprint.weight_traffic_bytes + _update_bytes(footprint, settings)
     length = settings["input_size"] if footprint.kind == LANGUAGE else None
     computing = footprint.product_flops / rate
+    if settings["compile"] and settings["checkpointing"] and settings["lora"] and footprint.kind == LANGUAGE:
+        computing *= 1 - NEEDLESS_PRODUCT_SHARE
     if _kind(card, unit) == "tensor" and not settings["compile"]:  # The compiler pads them.
         computing += footprint.unaligned_flops * (1 / min(rate / 2, UNALIGNED_TFLOPS * 1e12) - 1 / rate)
     return {
