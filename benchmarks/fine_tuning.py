@@ -34,7 +34,7 @@ QLORA = LORA | {"weight_dtype": "nf4"}
 SMALL = [QLORA | {"model": "Llama_8B", "input_size": 1024, "fast": True}, LORA | {"model": "SDXL"}]
 FITTED = [{"model": "Llama_3B", "lora": 16}, {"model": "Qwen3_4B", "lora": 16}, {"model": "SDXL", "lora": 16}]
 LIMITS = (8, 12, 16, 24)
-# None of these may go into the estimator's constants. Once a run of one is in the database, it is no longer unseen.
+# Runs of these are in the database by now. For another blind test, put cases here that it does not have.
 UNSEEN = [
     {"model": "Llama_3B", "lora": 64, "batch_size": 2, "input_size": 2048},
     {"model": "Llama_1B", "batch_size": 3, "input_size": 6144, "checkpointing": True, "precision": "bf16"},

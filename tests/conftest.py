@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import json
 import os
 import shutil
@@ -20,6 +21,8 @@ from trainspeed.results import database, runfile
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), "trainspeed-tests-compiled"))
 # Tests run side by side, so a thread that spins while it waits takes a core from another test.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# With torch and transformers imported, a full collection takes half a second, and would come many times a minute.
+gc.set_threshold(50_000, 20, 20)
 # With no card, our kernels run in Triton's interpreter. Triton reads this as it is imported.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -141,6 +141,7 @@ def test_a_gap_that_rounding_explains_is_only_a_warning(ab):
 
 
 @pytest.mark.posix("file locks that end with their process")
+@pytest.mark.slow
 def test_sides_that_do_not_fit_together_take_turns(ab, tmp_path):
     forward = f"""
     import fcntl

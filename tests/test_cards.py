@@ -172,6 +172,7 @@ def test_a_run_on_a_card_with_no_rows_is_held_against_the_estimate(shipped, shar
     assert lines["Expected"].endswith(verdict) and ("Likely cause" in lines) == (share < 1)
 
 
+@pytest.mark.slow
 def test_a_probe_is_held_against_the_sheet_and_stands_in_for_a_missing_one(cli, shipped, tmp_path, monkeypatch):
     found = protocol.Probed({"fp32": 55, "bf16": 40}, 900, 3)
     low = [reading.name for reading in probe.readings(found, cards.find("4090")) if reading.is_low]

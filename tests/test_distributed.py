@@ -229,6 +229,7 @@ def test_a_sweep_on_two_nodes_under_torchrun_survives_its_ranks_faults(model_fil
     assert (rows[0]["nodes"], rows[0]["devices_per_node"]) == (2, 1) and len(trainspeed.load_runs()) == 5
 
 
+@pytest.mark.slow
 def test_scale_adds_stored_rows_from_other_nodes(cli, model_file):
     common = ["scale", "-m", model_file(), "--threads", 1, *SHORT]
     lone = cli(*common, "--procs", 2)

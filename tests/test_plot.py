@@ -82,6 +82,7 @@ def test_charts_of_the_shipped_results(cli, shipped, drawn, tmp_path, arguments)
         ("--run ID --out a.PNG", b"\x89PNG", "100.0"),
     ],
 )
+@pytest.mark.slow
 def test_charts_of_own_runs(cli, own_runs, drawn, tmp_path, arguments, magic, expected):
     result = cli("plot", *arguments.replace("ID", own_runs[0].id[:8]).split())
     assert expected in result.out and "\x1b" not in result.out

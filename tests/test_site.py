@@ -146,6 +146,7 @@ def test_any_two_cards_get_a_ratio_that_is_in_sight(page):
     assert page.evaluate(script) == []
 
 
+@pytest.mark.slow
 def test_back_undoes_each_step_and_focus_follows(page):
     page.get_by_role("link", name="Results").click()
     expect(page.locator("#results-title")).to_be_focused()
@@ -168,6 +169,7 @@ def test_back_undoes_each_step_and_focus_follows(page):
     expect(page.locator("#page h2")).to_be_focused()
 
 
+@pytest.mark.slow
 def test_search_takes_whole_names_and_everyday_words(page):
     def found(query, what="result.card"):
         visit(page, f"q={query}&unranked=1")
@@ -244,6 +246,7 @@ def test_bars_keep_to_one_batch_size_and_have_their_warnings(page):
 
 
 @pytest.mark.parametrize("runs_in_page", [1500, 5])
+@pytest.mark.slow
 def test_any_run_opens_by_its_link_and_reads_as_words(browser, cli, db, tmp_path, monkeypatch, runs_in_page):
     monkeypatch.setattr(site, "RUNS_IN_PAGE", runs_in_page)
     monkeypatch.setattr(site, "RUNS_PER_FILE", 4)

@@ -134,6 +134,7 @@ def test_resume_tries_a_diverged_case_again_and_keeps_the_status_of_one_that_doe
     assert (shapes(result, "batch_size", "status"), result.status) == ([(4, "ok")], 1)
 
 
+@pytest.mark.slow
 def test_a_batch_that_spills_is_flagged_and_is_not_the_largest(quick):
     forward = "from trainspeed.worker.torch import devices\ndevices.has_spilled = lambda *_, count=len(x): count > 70"
     result = quick("-b", 71, forward=forward)

@@ -32,6 +32,7 @@ def test_the_winner_is_confirmed_and_its_command_and_lines_work(cli, model_file,
     assert_lines_train(winner["code"])
 
 
+@pytest.mark.slow
 def test_the_advice_is_on_the_row_that_it_reproduces(cli, model_file, short, monkeypatch):
     monkeypatch.setattr(search.Tuning, "holds", False)
     rows = cli("tune", "-m", model_file(LIKES_CHANNELS_LAST), *HELD, "--json").rows

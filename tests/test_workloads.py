@@ -73,6 +73,7 @@ def test_bert_base_has_the_loss_and_gradients_of_transformers():
         pytest.param("ResNeSt269", 416, 110_929_480, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_resnest_sizes(cli, name, size, params):
     row = cli("models", "-m", name, "--num-classes", 1000, "--json").row
     assert (row["input_size"], row["params"]) == (size, params)

@@ -9,6 +9,7 @@ from watching import advice, script, watch
 import trainspeed
 
 
+@pytest.mark.slow
 def test_each_training_gets_a_row_with_its_own_batch():
     done = watch("--json", Path(__file__).with_name("trainings.py"))
     trainings = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[")]

@@ -48,6 +48,7 @@ def test_the_script_runs_as_under_python_and_gets_its_report(cli, db):
     assert "it is a watched script" in cli("submit", "--dry-run").err
 
 
+@pytest.mark.slow
 def test_two_optimizers_make_one_step_and_the_users_batch_size_stands():
     body = """
     class Wrapper(torch.optim.Adam):
