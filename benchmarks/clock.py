@@ -1,8 +1,6 @@
 """Runs a training script, times some of its steady steps by a clock of its own, and ends it.
 
 python benchmarks/clock.py FIRST_STEP STEPS SCRIPT [its arguments]
-
-Several may run at once. They share the card through a lock, which each gives up while it compiles.
 """
 
 from __future__ import annotations
@@ -11,19 +9,15 @@ import json
 import os
 import runpy
 import sys
-import tempfile
 import time
 from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
 
 import torch
-import torch._dynamo
-from filelock import FileLock
 from torch.optim import optimizer as optimizers
 from torch.profiler import ProfilerActivity
 
-CARD = FileLock(os.path.join(tempfile.gettempdir(), "trainspeed-card.lock"), thread_local=False)
 # After the timing, to see for how long the card is busy in a step.
 PROFILED_STEPS = 8
 
@@ -78,26 +72,11 @@ class Clock:
         on_card = (each for each in self.recording.events() if each.device_type == torch.autograd.DeviceType.CUDA)
         busy_us = sum(each.device_time for each in on_card if not each.is_user_annotation)
         print("\n" + json.dumps(self.found | {"busy_ms": busy_us / 1000 / PROFILED_STEPS}))
-        CARD.release(force=True)
         sys.exit(0)
-
-
-def take_card(*_: Any) -> None:
-    if not CARD.is_locked:
-        CARD.acquire()
-
-
-def leave_card(compiling: Any) -> None:
-    if compiling.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):  # The others tune kernels on the card.
-        CARD.release(force=True)
 
 
 if __name__ == "__main__":
     optimizers.register_optimizer_step_post_hook(Clock(int(sys.argv[1]), int(sys.argv[2])).after_update)
-    add_group = torch.optim.Optimizer.add_param_group  # The first optimizer is made just before the training.
-    torch.optim.Optimizer.add_param_group = lambda *arguments: take_card() or add_group(*arguments)
-    torch._dynamo.on_compile_start(leave_card)
-    torch._dynamo.on_compile_end(take_card)
     sys.argv = sys.argv[3:]
     sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
     runpy.run_path(sys.argv[0], run_name="__main__")

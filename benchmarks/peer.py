@@ -1,6 +1,6 @@
 """--fast beside timm's benchmark.py at its best flags, in one sitting.
 
-    python benchmarks/peer.py --timm PATH/TO/benchmark.py [--rounds 3] [--db DB] [MODEL:BATCH ...]
+    python benchmarks/peer.py --timm PATH/TO/benchmark.py [--rounds 3] [--db DB] [--untuned | MODEL:BATCH ...]
 
 Every side first runs once, several at a time, to fill the compiler's caches. Then the sides take turns, each alone on
 the card. timm runs in each compile mode in the first round, and in the faster one after that.
@@ -30,6 +30,16 @@ TIMM_NAMES = {
     "EfficientNet_B0": "efficientnet_b0",
     "MobileNetV3_l": "mobilenetv3_large_100",
 }
+# No rewrite was made with these in mind. --untuned takes them at batch 128.
+UNTUNED = {
+    "DenseNet121": "densenet121",
+    "RegNetY_8GF": "regnety_080_tv",
+    "VGG16": "vgg16",
+    "MaxVIT_t": "maxvit_tiny_tf_224",
+    "ResNeXt50": "resnext50_32x4d",
+    "EfficientNetV2_s": "efficientnetv2_s",
+}
+UNTUNED_CASES = tuple(f"{model}:128" for model in UNTUNED)
 MODES = ("default", "reduce-overhead")
 FAMILIES = ("ConvNeXt_t:128", "Swin_t:128", "EfficientNet_B0:128", "MobileNetV3_l:128")
 BARS = {"ResNet50:256": 1.25, "VIT_b_16:128": 1.15, **dict.fromkeys(FAMILIES, 1.2)}
@@ -48,7 +58,7 @@ def serve_timm(script: str, case: str) -> None:
     @functools.lru_cache(maxsize=1)
     def runner(mode: str) -> Any:
         settings = options | {"precision": "amp_bfloat16", "torchcompile_mode": mode}
-        return timm["TrainBenchmarkRunner"](TIMM_NAMES[model], **settings)
+        return timm["TrainBenchmarkRunner"]((TIMM_NAMES | UNTUNED)[model], **settings)
 
     serve(lambda mode: runner(mode).run()["samples_per_sec"])
 
@@ -59,7 +69,7 @@ def start_timm(script: str, case: str) -> closing[Peer]:
 
 def our_row(launcher: Launcher, case: str, db: str | None, **settings: Any) -> dict[str, Any]:
     model, batch_size = case.split(":")
-    return fast_row(launcher, db, model=model, batch_size=int(batch_size), **settings)
+    return fast_row(launcher, db, model=model, batch_size=int(batch_size), input_size=224, **settings)
 
 
 def fill_caches(script: str, case: str) -> None:
@@ -94,6 +104,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="MODEL:BATCH", default=list(BARS))
     parser.add_argument("--timm", required=True, metavar="FILE", help="timm's benchmark.py")
+    parser.add_argument("--untuned", action="store_true", help=f"instead, {', '.join(UNTUNED)}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--db", help="keep our runs in this database")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
@@ -102,6 +113,8 @@ def main() -> None:
         serve_timm(args.timm, *args.cases)
         return
 
+    if args.untuned:
+        args.cases = UNTUNED_CASES
     with ThreadPoolExecutor(AT_ONCE) as pool:
         list(pool.map(functools.partial(fill_caches, args.timm), args.cases))
     with Launcher() as launcher:
@@ -109,9 +122,10 @@ def main() -> None:
             case: report(case, list(islice(rounds(launcher, args.timm, case, args.db), args.rounds)))
             for case in args.cases
         }
-    if ratios.keys() >= set(FAMILIES):
-        mean = geometric_mean(ratios[case] for case in FAMILIES)
-        verdict("the four families' geometric mean", f"{mean:.3f} x", "1.35 x", mean >= 1.35)
+    for name, cases, bar in (("four families", FAMILIES, 1.35), ("six untuned models", UNTUNED_CASES, 1.25)):
+        if ratios.keys() >= set(cases):
+            mean = geometric_mean(ratios[case] for case in cases)
+            verdict(f"the geometric mean of the {name}", f"{mean:.3f} x", f"{bar} x", mean >= bar)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 python benchmarks/watching_fast.py speed [--unedited BAR] [--by-hand COPY BAR] [--edits] SCRIPT [its arguments]
 python benchmarks/watching_fast.py accuracy          needs scikit-learn, for its handwritten digits
 
-Times are by clock.py. --edits also times a copy that has the edits which `watch --fast` printed.
+Times are by clock.py, of one script at a time. --edits also times a copy with the edits that were printed.
 """
 
 from __future__ import annotations
@@ -85,32 +85,34 @@ def speed(args: argparse.Namespace) -> None:
     script, *arguments = args.command
     script = os.path.abspath(script)
 
-    def clocked(start: list[str], file: str) -> dict[str, Any]:
-        clock = [str(ROOT / "benchmarks" / "clock.py"), str(args.first_step), str(args.steps)]
+    def clocked(start: list[str], file: str, first_step: int) -> dict[str, Any]:
+        clock = [str(ROOT / "benchmarks" / "clock.py"), str(first_step), str(args.steps)]
         return printed([*start, *clock, os.path.abspath(file), *arguments], cwd=os.path.dirname(script))
 
     def compare(name: str, ours: dict[str, Any], other: dict[str, Any], bar: float, most: float = 1e9) -> None:
         ratio = other["mean_ms"] / ours["mean_ms"]
         figure = f"{ratio:.3f} x, {ours['mean_ms']:.2f} against {other['mean_ms']:.2f} ms"
         figure += f" (medians {ours['median_ms']:.2f} and {other['median_ms']:.2f};"
-        figure += f" card busy for {ours['busy_ms']:.2f} and {other['busy_ms']:.2f};"
-        figure += f" from steps {ours['clock']} and {other['clock']})"
+        figure += f" card busy for {ours['busy_ms']:.2f} and {other['busy_ms']:.2f})"
         verdict(f"{os.path.basename(script)} against {name}", figure, f"{bar} x", bar <= ratio <= most)
 
-    with ThreadPoolExecutor() as pool, tempfile.TemporaryDirectory() as folder:
-        others = {"unedited": (script, args.unedited), "by hand": args.by_hand or (None, None)}
-        running = {name: pool.submit(clocked, [sys.executable], file) for name, (file, bar) in others.items() if bar}
-        ours = clocked(FAST, script)
-        print(ours["stderr"][ours["stderr"].rfind("  Step time") :])
-        print(f"By the clock: {ours['mean_ms']:.2f} ms, with a median of {ours['median_ms']:.2f}", flush=True)
-        if args.edits:
+    ours = clocked(FAST, script, args.first_step)
+    print(ours["stderr"][ours["stderr"].rfind("  Step time") :])
+    print(f"By the clock: {ours['mean_ms']:.2f} ms, with a median of {ours['median_ms']:.2f}", flush=True)
+
+    def plainly(file: str) -> dict[str, Any]:
+        """Over the same steps, whose batches may differ in size."""
+        return clocked([sys.executable], file, ours["clock"])
+
+    if args.unedited:
+        compare("unedited", ours, plainly(script), args.unedited)
+    if args.by_hand:
+        compare("by hand", ours, plainly(args.by_hand[0]), float(args.by_hand[1]))
+    if args.edits:
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+        with tempfile.TemporaryDirectory() as folder:
             (copy := Path(folder, "edited.py")).write_text(edited(Path(script).read_text(), ours["code"]))
-            os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-            applied = pool.submit(clocked, [sys.executable], str(copy))
-        for name, future in running.items():
-            compare(name, ours, future.result(), float(others[name][1]))
-        if args.edits:
-            compare("its edits, applied", ours, applied.result(), 0.95, 1.05)
+            compare("its edits, applied", ours, plainly(str(copy)), 0.95, 1.05)
 
 
 def accuracy(_: argparse.Namespace) -> None:
