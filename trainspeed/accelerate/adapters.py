@@ -66,6 +66,9 @@ def _scale_the_weight(graph: Graph, second: Node) -> None:
     scaled = nodes.only_user(second)
     if not (scaled and is_call_of(scaled, operator.mul) and type(scaled.args[1]) in (int, float)):
         return
+    # The compiler drops a factor of 1 itself. On a weight, torch 2.14 then takes that weight for a checkpoint's result.
+    if scaled.args[1] == 1:
+        return
     if value(scaled).requires_grad and value(scaled).dtype == value(second).dtype:
         with graph.inserting_before(second):
             second.update_arg(1, graph.call_function(operator.mul, (second.args[1], scaled.args[1])))
