@@ -25,6 +25,8 @@ FORWARD, BACKWARD, UPDATE, EVALUATION = "forward pass", "backward pass", "update
 SETTLED = "settled"
 # --fast compares speeds without steps that take so many times the usual. Those did something else too, such as drawing.
 INTERRUPTED = 3
+# How its reason begins for dropping a change that it has timed.
+NOT_FASTER = "the steps were not clearly faster"
 
 # A line of the script, as "train.py:12: its text". Such places are shown, and never stored.
 Place = str | None
@@ -153,6 +155,7 @@ class SpedModel:
     takes_volumes: bool
     # The one that `.cuda()` means.
     is_on_usual_card: bool
+    gives_images: bool
 
 
 @dataclass(frozen=True)

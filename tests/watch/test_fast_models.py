@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from trainspeed.worker.watch.fast import fusing, obstacles, remaining, turns
 from trainspeed.worker.watch.fast.model import NONE, Model
 from trainspeed.worker.watch.fast.speeder import Speeder
+from trainspeed.worker.watch.training import Settings
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="needs torch 2.9")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -252,6 +253,23 @@ def test_a_model_is_compiled_whole_only_if_all_its_results_go_into_one_backward_
         speeder.watcher.activity = number
         sum(results[index].sum() for index in used).backward()
     assert (obstacles.of("compile", model, speeder) is None) == is_compiled
+
+
+def test_a_decoders_cache_is_seen_under_any_name():
+    cache = type("DynamicCache", (), {})()
+    forms = [{"cache": cache}, {"past_key_values": cache}, {"cache": None}]
+    for form, has_cache in zip(forms, (True, True, False), strict=True):
+        net = Net(lambda net, features, form=form: form | {"x": features})
+        assert (obstacles.of("bf16", *sped(net)) == obstacles.GIVES_CACHE) == has_cache
+
+
+def test_the_name_of_a_layer_in_an_edit_is_python_that_gives_it():
+    layers = nn.ModuleList([nn.Tanh(), nn.Tanh()])
+    named = nn.ModuleDict({"plain": nn.Tanh(), "two words": nn.Tanh(), "in": nn.Tanh()})
+    settings = Settings()
+    settings.note_model_names()
+    for layer in (*layers, *named.values()):
+        assert eval(settings.model_names[layer]) is layer
 
 
 def test_a_check_does_not_move_a_moving_average():

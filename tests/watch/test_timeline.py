@@ -19,6 +19,7 @@ from trainspeed.report.text import watch_advice, watch_fast
 from trainspeed.results.store import Store
 from trainspeed.spec.config import Config
 from trainspeed.watch_messages import (
+    NOT_FASTER,
     OutlineCounts,
     OutOfMemory,
     SpedModel,
@@ -96,8 +97,25 @@ def test_after_the_trials_of_fast_only_the_later_steps_are_steady():
     assert "speedup_interval" not in as_run(watched(steps[:61], seen(speeding=speeding))).details
 
 
+def test_fast_gives_no_advice_that_a_trial_has_answered():
+    def advised(reason):
+        speeding = Speeding([], [], {"fused_optimizer": reason}, 1, 0.01, 1, 5.0, 60, False, [], [])
+        training = watched([step()] * 9, seen(speeding=speeding, is_fused=False, setup=protocol.Setup("adamw")))
+        return [piece.name for piece in watch_advice.advise(as_run(training), training)]
+
+    assert (advised("you left it out"), advised(f"{NOT_FASTER} (1.00 x)")) == (["fused"], [])
+
+
+def test_the_edits_of_fast_give_the_script_its_images_in_their_own_layout():
+    model = SpedModel("net", ["channels_last"], "a.py:3: SGD", "a.py:7: net(x).view(8, -1)", *[False] * 4, True)
+    speeding = Speeding(model.changes, [(model.changes, 2.0)], {}, 1, 0.01, 0.5, 5.0, 60, False, [model], [])
+    training = watched([step()] * 9, seen(speeding=speeding))
+    code = watch_fast.code(as_run(training), training)
+    assert code.endswith("# a.py:7, on the images that the call of net returns:\n.contiguous()")
+
+
 def test_the_edits_of_fast_move_a_model_to_its_card_before_they_choose_the_compilers_options():
-    model = SpedModel("net", ["compile", "rewrite"], "a.py:3: Trainer(net)", None, False, False, False, True)
+    model = SpedModel("net", ["compile", "rewrite"], "a.py:3: Trainer(net)", None, False, False, False, True, False)
     speeding = Speeding(model.changes, [(model.changes, 2.0)], {}, 1, 0.01, 0.5, 5.0, 60, False, [model], [])
     training = watched([step()] * 9, seen(speeding=speeding))
     assert watch_fast.code(as_run(training), training).splitlines()[2:] == [

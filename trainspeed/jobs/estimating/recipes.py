@@ -122,5 +122,5 @@ class Recipes:
                     peak = units.memory(sum(self.estimator.memory_parts(question, batch).values()))
                     return f"it would fit with {command.options(new)}, in about {peak}"
         if least_steady > room:
-            return f"whatever the recipe, it needs a card of over {units.memory(least_steady)}"
+            return f"whatever the recipe and the size, it needs a card of over {units.memory(least_steady)}"
         return "whatever the recipe, it needs a smaller -s or a larger card"

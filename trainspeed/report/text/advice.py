@@ -31,5 +31,9 @@ def warnings(run: Run) -> list[tuple[str, str]]:
 def thop_note(run: Run) -> str | None:
     if not run.macs or run.macs_thop is None or abs(run.macs_thop / run.macs - 1) <= THOP_TOLERANCE:
         return None
-    why = "misses attention and functional calls" if run.macs_thop < run.macs else "also counts normalisation"
+    why = (
+        "misses attention, functional calls and layers that it does not know"
+        if run.macs_thop < run.macs
+        else "also counts normalisation"
+    )
     return f"thop says {units.number(run.macs_thop / 1e9)}, {run.macs_thop / run.macs - 1:+.0%}: it {why}"

@@ -14,7 +14,7 @@ from trainspeed.record import Run
 from trainspeed.report.text import watch_summary
 from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.precisions import BF16, FP16, PRECISIONS
-from trainspeed.watch_messages import WatchedScript
+from trainspeed.watch_messages import NOT_FASTER, WatchedScript
 
 NOTABLE_SHARE = 0.03
 # Workers fill the cores from this share on, and are idle below that one.
@@ -244,6 +244,9 @@ PIECES = {
     "recompiling": _recompiling,
     "memory_growth": _memory_growth,
 }
+# The change by which --fast follows a piece of advice.
+CHANGES_OF_FAST = dict.fromkeys(["workers", "persistent_workers", "pin_memory"], "loader")
+CHANGES_OF_FAST |= {"mixed_precision": "bf16", "fused": "fused_optimizer"}
 # A script that does not fit has no use for speed yet.
 PIECES_AFTER_OUT_OF_MEMORY = {"memory_growth": _memory_growth, "out_of_memory": _out_of_memory}
 
@@ -251,6 +254,9 @@ PIECES_AFTER_OUT_OF_MEMORY = {"memory_growth": _memory_growth, "out_of_memory": 
 def advise(run: Run, watched: Watched) -> list[Advice]:
     """The most valuable first."""
     pieces = PIECES_AFTER_OUT_OF_MEMORY if watched.out_of_memory else PIECES
+    if speeding := watched.script.speeding:  # A trial has answered these.
+        tried = {*speeding.kept, *(name for name, why in speeding.dropped.items() if why.startswith(NOT_FASTER))}
+        pieces = {name: find for name, find in pieces.items() if CHANGES_OF_FAST.get(name) not in tried}
     found = [
         Advice(worth, name, text, place) for name, find in pieces.items() for worth, text, place in find(run, watched)
     ]

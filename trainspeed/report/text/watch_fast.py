@@ -11,11 +11,12 @@ from typing import Any
 from trainspeed import units
 from trainspeed.jobs.watch.reporter import Watched
 from trainspeed.record import Run
+from trainspeed.report.text.watch_advice import CHANGES_OF_FAST
 from trainspeed.spec.switches import SCRIPT_CHANGES
 from trainspeed.watch_messages import Place, SpedModel, Speeding
 
 # The advice that --fast can follow by itself.
-MENDED = {"workers", "persistent_workers", "pin_memory", "mixed_precision", "fused", "host"}
+MENDED = {*CHANGES_OF_FAST, "host"}
 
 
 def pointer(run: Run, watched: Watched, advice: set[str]) -> Iterator[tuple[str, str]]:
@@ -118,13 +119,15 @@ def code(run: Run, watched: Watched) -> str | None:
             "persistent_workers": loader.is_persistent,
             "pin_memory": loader.pins_memory,
         }
-        where = "as arguments of the DataLoader that is made there"
+        where = "as arguments of the DataLoader that is made there, in place of any with those names"
         edits += _edit(loader.place, where, [", ".join(f"{name}={value}" for name, value in settings.items() if value)])
     for model in speeding.models:
         edits += _edit(model.optimizer_place, "before that line", _set_up(model))
     for place in speeding.optimizer_places if "fused_optimizer" in kept else ():
         edits += _edit(place, "as an argument of the optimizer that is made there", ["fused=True"])
     for model in speeding.models:
+        if "channels_last" in model.changes and model.gives_images:  # The script may `view` them.
+            edits += _edit(model.call_place, f"on the images that the call of {model.name} returns", [".contiguous()"])
         if "bf16" in model.changes:
             autocast = f'with torch.autocast("{run.device_type}", torch.bfloat16):'
             edits += _edit(model.call_place, f"around the call of {model.name} and its loss", [autocast])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import keyword
 import sys
 import time
 from collections.abc import Callable
@@ -55,12 +56,20 @@ class Settings:
         ]
         for name, value in reversed([*variables, *attributes]):
             if issubclass(type(value), torch.nn.Module):
-                self.model_names.update(
-                    {each: f"{name}.{path}".rstrip(".") for path, each in value.named_modules() if "." not in path}
-                )
+                self.model_names[value] = name
+                self.model_names.update({each: name + _way_to(value, key) for key, each in value.named_children()})
 
     def note_place(self, name: str) -> None:
         self.places[name] = places.current()
+
+
+def _way_to(parent: torch.nn.Module, key: str) -> str:
+    """To one of its layers, in Python."""
+    if key.isidentifier() and not keyword.iskeyword(key):
+        return f".{key}"
+    if isinstance(parent, (torch.nn.Sequential, torch.nn.ModuleList)):
+        return f"[{list(parent._modules).index(key)}]"
+    return f".get_submodule({key!r})"
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from trainspeed import paths, units
 from trainspeed.spec.switches import SCRIPT_CHANGES
+from trainspeed.watch_messages import NOT_FASTER
 from trainspeed.worker import host
 from trainspeed.worker.watch.fast import turns
 from trainspeed.worker.watch.fast.feeding import SHORT_EPOCH
@@ -35,7 +36,7 @@ NOTABLE_LOADING = 0.05
 # Compiling takes at least so long, and saves at most this share of a step.
 COMPILING_S, COMPILING_BY_BLOCK_S, COMPILING_FROM_CACHE_S, MOST_SAVED = 30, 15, 5, 0.5
 SMALL_SHARE, LONGEST_GRAPHED_STEP_S = 0.2, 0.2
-NOT_FASTER, NOTHING_TO_GAIN = "the steps were no faster", "the loader keeps up, or has all the workers that fit"
+NOTHING_TO_GAIN = "the loader keeps up, or has all the workers that fit"
 NO_WORKERS = Workers(0, False)
 
 
@@ -227,8 +228,6 @@ class Ladder:
 
     def _try(self, change: str, *companions: str) -> Steps[bool]:
         """The companions come along where they can, and are not tried without it."""
-        if change in self.kept:
-            return False
         names = [name for name in (change, *companions) if self._can_try(name)]
         if change not in names:
             self.dropped |= dict.fromkeys(names, f"it is tried only together with {SCRIPT_CHANGES[change]}")

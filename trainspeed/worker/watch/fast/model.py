@@ -56,6 +56,12 @@ def _is_probability(result: Tensor) -> bool:
     return bool(node and node.name().startswith(SATURATING))
 
 
+def _has_cache(result: Any) -> bool:
+    """A decoder's, for generating. transformers has given it several names."""
+    parts = dict.values(result) if isinstance(result, dict) else result if isinstance(result, tuple) else ()
+    return any(type(part).__name__.endswith("Cache") for part in parts)
+
+
 def _uses_cudnn_attention(results: list[Tensor]) -> bool:
     return any(node.name().startswith("ScaledDotProductCudnn") for node in nodes_behind(results))
 
@@ -135,7 +141,7 @@ class Model:
         self.shapes, self._modes = Counter[Any](), Counter[bool]()
         self.place: str | None = None
         self.gives_probabilities = self.gives_cache = self.is_under_autocast = self.takes_images = False
-        self.has_cudnn_attention = False
+        self.gives_images = self.has_cudnn_attention = False
         self.passes_of_results: list[list[set[int]]] = []
         # Set once those have been seen.
         self.is_dynamic = self.by_block = False
@@ -188,7 +194,8 @@ class Model:
         self.has_cudnn_attention = self.has_cudnn_attention or (
             self._modes.total() <= 2 and _uses_cudnn_attention(results)
         )
-        self.gives_cache |= isinstance(result, dict) and result.get("past_key_values") is not None
+        self.gives_cache |= _has_cache(result)
+        self.gives_images |= any(map(_is_channels_first, results))
         self.is_under_autocast |= torch.is_autocast_enabled(self.device.type)
         self.takes_images |= any(map(_is_channels_first, tensors))
 

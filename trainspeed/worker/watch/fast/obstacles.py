@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 STEPS_THAT_REPAY_PLANS = 20_000
 ALREADY = "the script has it already"
 ASKS_FOR_GRADIENTS = "the script asks for gradients by itself, or for second derivatives"
+GIVES_CACHE = "the model returns a cache for generating, which would change; with use_cache=False it returns none"
 NO_CARD = "it needs an NVIDIA or AMD card"
 # Their layers wait for other ranks or devices, or hold only a part of their weights.
 SHARDING = ("torch.distributed.", "deepspeed.", "megatron.", "fairscale.")
@@ -80,7 +81,7 @@ def _bf16(model: Model, module: Any, speeder: Speeder) -> str | None:
         return "this device has no fast bf16"
     if model.gives_probabilities:
         return "the model ends in a sigmoid, whose results bf16 would round to 1"
-    return _of_less_precision(model, module, speeder)
+    return _of_less_precision(model, module, speeder) or (GIVES_CACHE if model.gives_cache else None)
 
 
 def _tf32(model: Model, module: Any, speeder: Speeder) -> str | None:
@@ -141,6 +142,8 @@ def _asks_for_gradients(speeder: Speeder) -> bool:
 def _compile(model: Model, module: Any, speeder: Speeder) -> str | None:
     if _asks_for_gradients(speeder):
         return ASKS_FOR_GRADIENTS
+    if model.gives_cache:
+        return GIVES_CACHE
     # Compiled whole, the model is one step of the backward pass, for all its results at once.
     if not model.by_block and any(each != passes[0] for passes in model.passes_of_results for each in passes):
         return "the script leaves some of the model's results out of a backward pass"

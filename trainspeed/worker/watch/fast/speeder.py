@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from trainspeed import stats
 from trainspeed.accelerate import compiled_blocks
 from trainspeed.spec.switches import SCRIPT_CHANGES
-from trainspeed.watch_messages import SETTLED, SpedModel, Speeding, WatchedLoader, WatchedScript
+from trainspeed.watch_messages import SETTLED, Place, SpedModel, Speeding, WatchedLoader, WatchedScript
 from trainspeed.worker import faults
 from trainspeed.worker.torch import parallel
 from trainspeed.worker.watch import models, training, weights
@@ -61,6 +61,7 @@ class Speeder:
         self.models: dict[int, Model] = {}
         self._feeder: Feeder | None = None
         self._fusings: WeakKeyDictionary[Any, fusing.Fusing] = WeakKeyDictionary()
+        self._optimizer_places: list[Place] = []
         self.model_changes, self._is_fused = NONE, False
         # The changes that are being tried, and why each of those that have failed since the last turn did.
         self.on_trial: list[str] = []
@@ -221,8 +222,7 @@ class Speeder:
         for model in list(self.models.values()):
             model.settle()
             if (module := model.module()) is not None:
-                # Each block of a decoder looks up a cache by its own number, and would need a graph of its own.
-                model.by_block = not model.gives_cache and compiled_blocks.suits(module, fewest_weights=1)
+                model.by_block = compiled_blocks.suits(module, fewest_weights=1)
 
     def use(self, recipe: Recipe, is_final: bool = False) -> None:
         self.model_changes, self._is_fused = recipe.changes - {"fused_optimizer"}, "fused_optimizer" in recipe.changes
@@ -249,13 +249,16 @@ class Speeder:
         if change == "fused_optimizer":
             reasons = {each: fusing.obstacle(each) for each in self.watcher.optimizers.in_use()}
             self._fusings.update({each: fusing.Fusing() for each, reason in reasons.items() if not reason})
+            self._optimizer_places = [self.watcher.optimizers.known[each].place for each in self._fusings]
             return None if self._fusings else next(iter(reasons.values()))
         for model in (found := list(self.models.values())):
             if reason := obstacles.of(change, model, self):
                 model.left |= dict.fromkeys(with_dependents(change), reason)
         if not found:
-            return "no call of a model was seen, as happens in a function that the script compiles"
-        return found[0].left[change] if all(change in model.left for model in found) else None
+            return "no call of a model was seen, as when the script compiles a function or uses weights directly"
+        if not all(change in model.left for model in found):
+            return None
+        return "; for another model, ".join(dict.fromkeys(model.left[change] for model in found))
 
     def _obstacle_to_loader(self) -> str | None:
         if not self.feeder:
@@ -290,7 +293,7 @@ class Speeder:
         takes_volumes = any(each.dim() == 5 for each in module.parameters())
         name = self.watcher.settings.model_names.get(module, "model")
         is_on_usual_card = model.device.type == "cuda" and model.device.index == torch.cuda.current_device()
-        forms = model.by_block, model.is_dynamic, takes_volumes, is_on_usual_card
+        forms = model.by_block, model.is_dynamic, takes_volumes, is_on_usual_card, model.gives_images
         return SpedModel(name, sorted(changes), made_at, model.place, *forms)
 
     def with_changes(self, script: WatchedScript) -> WatchedScript:
@@ -312,7 +315,7 @@ class Speeder:
         )
 
     def _speeding(self) -> Speeding:
-        ladder, optimizers = self._ladder, self.watcher.optimizers
+        ladder = self._ladder
         seconds = [time for turn in ladder.own_turns for time in turn.seconds]
         sizes = [size for turn in ladder.own_turns for size in turn.sizes]
         why = "it could not be timed" if self._settled_after else "the script ended first"
@@ -329,5 +332,5 @@ class Speeder:
             settled_after=self._settled_after,
             is_from_cache=ladder.is_from_cache,
             models=self._described if ladder.recipe.changes else [],
-            optimizer_places=[optimizers.known[each].place for each in list(self._fusings)],
+            optimizer_places=self._optimizer_places,
         )
