@@ -24,7 +24,8 @@ def has_room(model: nn.Module, device: torch.device) -> bool:
     free, total = torch.cuda.mem_get_info(device)
     room = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
     trained = (each for each in model.parameters() if each.requires_grad and not nn.parameter.is_lazy(each))
-    return torch.cuda.memory_allocated(device) + 3 * sum(each.nbytes for each in trained) < (1 - SPARE_SHARE) * room
+    still_to_come = 3 * sum(each.numel() * each.element_size() for each in trained)
+    return torch.cuda.memory_allocated(device) + still_to_come < (1 - SPARE_SHARE) * room
 
 
 def suits(model: nn.Module) -> bool:

@@ -46,9 +46,8 @@ def _inside_replicas(module: Any) -> nn.Module:
 
 def _weights(found: Iterable[Model]) -> list[Tensor]:
     modules = (model.module() for model in found)
-    return weights.of_models(
-        module for module in modules if module is not None
-    )  # A compiled module has no truth value.
+    # Asking a compiled module whether it is true would raise.
+    return weights.of_models(module for module in modules if module is not None)
 
 
 class Speeder:
