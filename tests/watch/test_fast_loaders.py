@@ -89,7 +89,11 @@ class OnlyHere(Numbers):
         (Counting, "keeps state"),
         (Noting, "keeps state"),
         (lambda: OnlyHere(process=os.getpid(), fail=lambda: 1 / 0), "ZeroDivisionError"),
-        pytest.param(lambda: OnlyHere(process=os.getpid(), fail=lambda: os._exit(1)), "exited", marks=pytest.mark.slow),
+        pytest.param(
+            lambda: OnlyHere(process=os.getpid(), fail=lambda: os._exit(1)),
+            "our workers failed",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 @pytest.mark.slow
