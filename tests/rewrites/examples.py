@@ -137,8 +137,9 @@ class Gated(nn.Module):
 def in_4_bits():
     pytest.importorskip("triton")
     bitsandbytes = pytest.importorskip("bitsandbytes")
-    layers = [bitsandbytes.nn.Linear4bit(64, 128, compute_dtype=torch.float32, quant_type="nf4").to("cpu")]
-    return nn.Sequential(*layers, nn.Tanh(), nn.Linear(128, 3))
+    layer = bitsandbytes.nn.Linear4bit(64, 128, compute_dtype=torch.float32, quant_type="nf4").to("cpu")
+    layer.support_avx512bf16_for_cpu = False  # Its kernel for inference on such a CPU crashes under torch.func.
+    return nn.Sequential(layer, nn.Tanh(), nn.Linear(128, 3))
 
 
 class Narrowing(nn.Module):
