@@ -143,6 +143,29 @@ def test_a_change_that_fails_only_at_a_later_batch_is_undone_without_a_trace():
     assert speeder.failures == {"bf16": "it ran out of memory"} and net.body[1].num_batches_tracked == 5
 
 
+def test_a_change_that_fails_late_at_a_known_shape_updates_the_statistics_once():
+    net = Net(lambda net, features: out_of_memory(net, features) if net.calls > 6 else features)
+    model, speeder = sped(net, "bf16")
+    for _ in range(3):
+        model(net, IMAGES)
+    twin = copy.deepcopy(net)
+    assert not speeder.failures
+    model(net, IMAGES), twin(IMAGES)
+    assert speeder.failures == {"bf16": "it ran out of memory"}
+    assert all(map(torch.equal, net.buffers(), twin.buffers()))
+
+
+def test_buffers_that_the_script_resizes_or_that_cannot_be_copied_do_not_stop_a_call():
+    net = Net()
+    net.register_buffer("history", torch.zeros(2, device=DEVICE))
+    net.register_buffer("spread", torch.zeros(1, device=DEVICE).expand(4))
+    model, speeder = sped(net, "bf16")
+    model(net, IMAGES)
+    net.history.resize_(5).fill_(3)
+    model(net, IMAGES)
+    assert model.latest_way and not speeder.failures and net.history.tolist() == [3] * 5
+
+
 def test_the_scripts_own_error_is_its_own():
     net = Net()
     model, speeder = sped(net, "bf16")

@@ -10,6 +10,7 @@ from trainspeed.names import printable
 from trainspeed.record import AB_METHOD, OWN_METHOD, Row
 from trainspeed.report.sources import SOURCES
 from trainspeed.spec import frameworks, model_arguments
+from trainspeed.spec.optimizers import OPTIMIZERS
 from trainspeed.spec.precisions import narrow_weights
 from trainspeed.spec.switches import FIRST_SWITCHES, SWITCHES
 
@@ -71,6 +72,8 @@ def memory_limit(row: Row) -> str:
 
 def case(row: Row) -> str:
     how = f"{row['pipeline']} pipeline" if row["mode"] == "loader" else f"{row['mode']}, {recipe(row)}"
+    if row["optimizer"] in OPTIMIZERS and OPTIMIZERS[row["optimizer"]].state_number_bytes:
+        how += f", {row['optimizer']}"
     if row["framework"] != "torch" and row["framework"] in FRAMEWORKS:
         how += f", in {FRAMEWORKS[row['framework']]}"
     return printable(", ".join(filter(None, [f"{row['model']} {shape(row)}", build(row), how, memory_limit(row)])))

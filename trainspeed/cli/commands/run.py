@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from trainspeed.cli import options
 from trainspeed.errors import InputError
 from trainspeed.jobs.launch import ranks
-from trainspeed.jobs.sweeps import sweep
+from trainspeed.jobs.sweeps import suite, sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_parallel(parser)
     options.add_timing(parser)
     group = parser.add_argument_group("sweeps and diagnosis")
-    group.add_argument(
-        "--suite", metavar="NAME", help="quick, llm, published, or a TOML file; other options override it"
-    )
+    suites = ", ".join(suite.built_in())
+    group.add_argument("--suite", metavar="NAME", help=f"{suites}, or a TOML file; other options override it")
     group.add_argument("--resume", action="store_true", help="skip the cases that this machine has done")
     group.add_argument("--dry-run", action="store_true", help="list the cases, and run none")
     group.add_argument("--profile", action="store_true", default=None, help="add phases, kernels and a trace")

@@ -20,10 +20,14 @@ else:
 BUILT_IN = paths.PACKAGE / "suites"
 
 
+def built_in() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
+
+
 def _find(name: str) -> Path:
-    names = {path.stem: path for path in BUILT_IN.glob("*.toml")}
+    names = built_in()
     if name not in names and not Path(name).is_file():
-        raise InputError(f"--suite takes a TOML file or one of {', '.join(sorted(names))}; there is no {name!r}.")
+        raise InputError(f"--suite takes a TOML file or one of {', '.join(names)}; there is no {name!r}.")
     return names.get(name) or Path(name)
 
 

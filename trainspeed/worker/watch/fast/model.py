@@ -20,6 +20,7 @@ from trainspeed.worker.torch.switches import channels_last
 from trainspeed.worker.watch import inputs, places
 from trainspeed.worker.watch.fast import graphs, surroundings
 from trainspeed.worker.watch.fast.check import Check, Refused, nodes_behind
+from trainspeed.worker.watch.fast.saved_buffers import SavedBuffers
 
 if TYPE_CHECKING:
     from trainspeed.worker.watch.fast.speeder import Speeder
@@ -151,6 +152,7 @@ class Model:
         self._ways: dict[tuple[Changes, Any], Way | None] = {}
         self._compiled: dict[Changes, surroundings.Compiled] = {}
         self.latest_way: Way | None = None
+        self._buffers: SavedBuffers
         self._recompiles, self._hooks_made = 0, RemovableHandle.next_id
 
     def settle(self) -> None:
@@ -233,7 +235,11 @@ class Model:
         key = changes, (structure, has_autocast, *map(_kind, parts))
         if changes and key not in self._ways and sum(each == changes for each, _ in self._ways) < MOST_FORMS:
             self._ways[key] = self._checked(changes, module, args, kwargs)
-        return self._ways.get(key)
+        if way := self._ways.get(key):
+            if shape not in way.shapes:
+                self._buffers = SavedBuffers(module)
+            self._buffers.save()
+        return way
 
     def _checked(self, changes: Changes, module: nn.Module, args: Any, kwargs: Any) -> Way | None:
         speeder = self._speeder
@@ -254,11 +260,9 @@ class Model:
         return None
 
     def _attempt(self, way: Way, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, str | None]:
-        """Its result, or why it failed. A call at a new shape is the likely one to, and then leaves no trace."""
+        """Its result, or why it failed. A call that fails is made again, so it must not count in running statistics."""
         speeder, shape = self._speeder, _shapes(_tensors((args, kwargs)))
-        is_new = shape not in way.shapes
-        set_back = recomputation.random_states({self.device}) if is_new else []
-        buffers = [(each, each.clone()) for each in module.buffers() if each.numel() < 2**16] if is_new else []
+        set_back = [] if shape in way.shapes else recomputation.random_states({self.device})
         graphs_before = speeder.graphs()
         try:
             with speeder.acting(), way.surroundings():
@@ -266,8 +270,7 @@ class Model:
         except Exception as error:
             for action in set_back:
                 action()
-            for buffer, values in buffers:
-                buffer.data.copy_(values)
+            self._buffers.restore()
             return None, _reason(error)
         if len(way.shapes) < MOST_SHAPES:
             way.shapes.add(shape)
