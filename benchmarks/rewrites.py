@@ -5,7 +5,7 @@
 
 Each side is a process that builds the step of --fast. They compile at the same time, and then take turns on the card.
 Name a few rewrites at a time, as all would not fit there.
-`kernel_names` is not among them, as it saves time only at a start.
+`kernel_names` is not among them, as it saves time only at a start, nor `reused_memory`, which saves memory.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ RELEASE_CASES = [
     {"model": "GPT2", "batch_size": 32},
 ]
 LLAMA = {"model": "Llama_1B", "batch_size": 4, "set": {"layers": 4}}
+LORA = {"model": "Llama_8B", "batch_size": 2, "set": {"layers": 4}, "lora": 16, "checkpointing": True}
 # A case, and the rewrites that it should show. Those after a slash are left out on both sides.
 GAIN_CASES: list[tuple[dict[str, Any], str]] = [
     ({"model": "ResNet18", "batch_size": 128}, "stem pooling stored_results"),
@@ -41,6 +42,8 @@ GAIN_CASES: list[tuple[dict[str, Any], str]] = [
     ({"model": "transformers' GPT-2 of 2 layers", "batch_size": 8}, "causal_attention default_loss"),
     (LLAMA | {"batch_size": 1}, "tied_embedding fp32_gradients"),
     (LLAMA | {"precision": "fp8"}, "float8_scales"),
+    (LORA, "adapters summed_products kept_results"),
+    (LORA | {"weight_dtype": "nf4"}, "four_bit"),
 ]
 
 

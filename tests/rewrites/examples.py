@@ -134,6 +134,10 @@ class Gated(nn.Module):
         return self.last(self.first(x).tanh() * self.second(x))
 
 
+def gated_pair():
+    return nn.Sequential(adapted(Gated()), adapted(Gated()))
+
+
 def in_4_bits():
     pytest.importorskip("triton")
     bitsandbytes = pytest.importorskip("bitsandbytes")
@@ -236,5 +240,6 @@ EXAMPLES = {
     "tied_embedding": LANGUAGE,
     "fp32_gradients": LANGUAGE,
     "stored_results": SEPARABLE,
+    "reused_memory": [Example("gated checkpoints", gated_pair, (4, 9, 16), **COMPILED, asks_for=("checkpointing",))],
     "kernel_names": SEPARABLE,
 }

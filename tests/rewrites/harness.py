@@ -97,9 +97,9 @@ class Compiler:
                 before = _fingerprint(graph)
                 try:
                     apply(graph)
+                    graph.lint()
                 except Exception as error:
                     pytest.fail(f"{name} raised {error!r}")
-                graph.lint()
                 if _fingerprint(graph) != before:
                     self.acted.add(name)
 

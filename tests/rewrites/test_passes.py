@@ -22,6 +22,7 @@ from helpers import ROOT, python
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.functional import cross_entropy, linear, relu, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
@@ -220,6 +221,47 @@ def test_adapters(name):
         randomised(Adapters()), torch.randn(3, 3, 16), ADAPTED[name], dynamic=name == "a sum of three"
     ).acted
     assert "adapters" in acted and ("summed_products" in acted or name not in ("shared input", "a sum of three"))
+
+
+def gate_and_value(model, x):
+    return model.frozen(x) + model.one(x), model.frozen(x.flip(2)) + model.other(x)
+
+
+def result_that_feeds_a_product(model, gate, value):
+    both = gate.tanh() * value
+    return both * (model.frozen(both) + linear(both, model.frozen.weight.T))
+
+
+# Each takes two sums of products.
+GATED = {
+    "two results": lambda model, gate, value: model.frozen(gate.tanh() * value) * model.frozen(gate - value),
+    "results that are joined": lambda model, gate, value: torch.stack([gate * value, gate - value]),
+    "a product that is read later": lambda model, gate, value: (gate * value) @ (gate - value).mT @ gate,
+    "a result that feeds a product": result_that_feeds_a_product,
+    "a transposed product": lambda model, gate, value: model.frozen(gate.mT * value) * model.frozen(gate - value),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GATED)
+def test_products_are_overwritten_only_when_nothing_else_needs_them(name):
+    """With Inductor's own kernels, as only they write in place."""
+    torch.manual_seed(0)
+    model, sample = randomised(Adapters()).to(DEVICE), torch.randn(4, 16, 16, device=DEVICE)
+
+    def run(x):
+        return checkpoint(lambda x: GATED[name](model, *gate_and_value(model, x)), x, use_reentrant=False)
+
+    def trained(function):
+        model.zero_grad()
+        weighed(output := function(x := sample.clone().requires_grad_())).backward()
+        return {"output": output, "of input": x.grad, **gradients(model)}
+
+    with small_as_large(), Compiler().watching() as compiler:
+        options = trainspeed.accelerate.compiler_options(model) | {"fx_graph_cache": False}
+        ours = trained(torch.compile(run, options=options))
+    assert_alike(ours, trained(run))
+    assert "reused_memory" in compiler.acted or name not in ("two results", "results that are joined")
 
 
 @pytest.mark.skipif(ON_GPU, reason="reads the graphs, which only the CPU's harness keeps")

@@ -65,6 +65,10 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False)
 
 
+def is_pointwise(node: Node) -> bool:
+    return node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def users(node: Node) -> list[Node]:
     """Of it, and of its views."""
     return [each for user in node.users for each in (users(user) if is_view(user) else [user])]
@@ -131,7 +135,7 @@ def reads_memory_of(node: Node, others: Iterable[Node]) -> bool:
     return False
 
 
-def _between(first: Node, last: Node) -> Iterator[Node]:
+def between(first: Node, last: Node) -> Iterator[Node]:
     node = first.next
     while node is not last:
         yield node
@@ -140,7 +144,7 @@ def _between(first: Node, last: Node) -> Iterator[Node]:
 
 def can_move(node: Node, to: Node, along: Iterable[Node] = ()) -> bool:
     """Whether its operands are the same at the later place: nothing on the way takes them, but what moves along."""
-    return not any(reads_memory_of(each, node.all_input_nodes) for each in _between(node, to) if each not in along)
+    return not any(reads_memory_of(each, node.all_input_nodes) for each in between(node, to) if each not in along)
 
 
 def call(graph: Graph, target: Any, *operands: Any, **options: Any) -> Node:

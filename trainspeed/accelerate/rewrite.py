@@ -88,6 +88,7 @@ _TABLE = (
     Rewrite("tied_embedding", BEFORE_KERNELS),
     Rewrite("fp32_gradients", BEFORE_KERNELS),
     Rewrite("stored_results", BEFORE_KERNELS, needs=("storing rules",)),
+    Rewrite("reused_memory", BEFORE_KERNELS, needs=("reordering",)),
     Rewrite("kernel_names", BEFORE_KERNELS),
 )
 REWRITES = {rewrite.name: rewrite for rewrite in _TABLE}

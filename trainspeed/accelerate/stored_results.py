@@ -32,10 +32,6 @@ def options(model: nn.Module) -> dict[str, int]:
     return WITHOUT_ITS_RULES if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()) else {}
 
 
-def _is_pointwise(node: Node) -> bool:
-    return node.target is nodes.CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
 def _reads_from_memory(node: Node) -> bool:
     return nodes.is_call_of(node, *PRODUCTS) or getattr(node.target, "namespace", None) == "trainspeed"
 
@@ -45,7 +41,7 @@ def apply(graph: Graph) -> None:
     decides_all = torch_private.compiler_option(MOST_READS) == WITHOUT_ITS_RULES[MOST_READS]
     for node in filter(nodes.is_large, graph.nodes):
         sources[node] = {node}
-        if nodes.is_view(node) or _is_pointwise(node):
+        if nodes.is_view(node) or nodes.is_pointwise(node):
             read, readers = set().union(*(sources.get(each, ()) for each in node.all_input_nodes)), nodes.users(node)
             is_dear_to_repeat = decides_all and len(readers) > 1 and len(read) > MOST_SOURCES
             if (any(map(_reads_from_memory, readers)) or is_dear_to_repeat) and not nodes.is_view(node):

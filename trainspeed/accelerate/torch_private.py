@@ -195,6 +195,7 @@ BEFORE_KERNELS = "post_grad_custom_post_pass"
 MOST_READS = "realize_reads_threshold"
 MOST_READS_WITH_INPUTS = "realize_acc_reads_threshold"
 MOST_OPERATIONS = "realize_opcount_threshold"
+REORDERS_FOR_MEMORY = "reorder_for_peak_memory"
 
 
 def compiler_option(name: str) -> Any:
@@ -315,6 +316,7 @@ CHECKS: dict[str, Callable[[], object]] = {
     "real tensors": lambda: isinstance(with_real_tensors(), contextlib.AbstractContextManager),
     "assertions": lambda: callable(torch._assert_async) and "msg" in torch.ops.aten._assert_async.overloads(),
     "limit on reads": lambda: isinstance(compiler_option(MOST_READS), int),
+    "reordering": lambda: isinstance(compiler_option(REORDERS_FOR_MEMORY), bool),
     "storing rules": _has_storing_rules,
 }
 
