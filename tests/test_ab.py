@@ -140,6 +140,29 @@ def test_a_gap_that_rounding_explains_is_only_a_warning(ab):
     assert result.row["error"] is None and "prove little" in result.err
 
 
+MAGNIFYING = """
+class Magnifying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(48, 64), nn.Linear(64, 10)
+
+    def forward(self, x):
+        hidden = (300 * self.first(x.flatten(1)[:, :48]).float()).sin()
+        return self.last(0.01 * (hidden.relu() if "BROKEN" in os.environ else hidden))
+
+def build(size, num_classes):
+    return Magnifying()
+"""
+
+
+@pytest.mark.slow
+def test_a_change_that_rounding_in_bf16_would_hide_is_found_in_fp32(ab):
+    result = ab("--candidate", "BROKEN=1", "--precision", "bf16", "--max-time", 1, extra=MAGNIFYING)
+    assert result.status == 1 and "the gradients of its first loss differ" in result.error
+    result = ab("--candidate", "precision=bf16", "--max-time", 1, "--json", extra=MAGNIFYING)
+    assert result.row["error"] is None and "prove little" in result.err and "in fp32, the sides agree" in result.err
+
+
 @pytest.mark.posix("file locks that end with their process")
 @pytest.mark.slow
 def test_sides_that_do_not_fit_together_take_turns(ab, tmp_path):
@@ -199,7 +222,7 @@ def test_stored_runs(cli):
         ("--candidate compile=maybe", "on or off"),
         ("--candidate complie=on", "no option 'complie'"),
         ("--candidate steps=5", "does not apply"),
-        ("-b 1,2,4 --min-ratio 1,1", "3 cases and 2 values"),
+        ("-b 1,2,4 --min-ratio 1,1", "2 values of min_ratio for 3 cases"),
         ("--candidate framework=jax,compile=off", "The candidate: --no-compile"),
         ("--python .", "is a folder"),
         ("--min-ratio 0", "above 0"),

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from trainspeed import protocol
+from trainspeed.errors import InputError
 from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.launch.workers import WorkerFault
 from trainspeed.jobs.measuring.model_case import ModelCase
 from trainspeed.protocol import FirstStep
 from trainspeed.spec.plan import Layout
-from trainspeed.spec.precisions import FP32, NF4, PRECISIONS, STOCK, Precision, narrow_weights
+from trainspeed.spec.precisions import BF16, FP32, NF4, PRECISIONS, STOCK, Precision, narrow_weights
 from trainspeed.stats import distance
 from trainspeed.worker.faults import WAIVER
 
@@ -73,18 +75,24 @@ def _rounding(case: ModelCase) -> float:
     return FP32.rounding if is_ieee else precision.rounding
 
 
-def _moved_by_rounding(cases: Sequence[ModelCase]) -> tuple[float, float]:
+def _uncompiled(case: ModelCase, cases: Sequence[ModelCase], precision: Precision | None) -> protocol.FirstLoss:
+    request = _request(case, cases)
+    name = precision.name if precision else request.plan.recipe.precision
+    return replace(request, plan=request.plan.with_recipe(name))
+
+
+def _moved_by_rounding(cases: Sequence[ModelCase], precision: Precision | None) -> tuple[float, float]:
     """Its loss, and its gradients or outputs. A deep ResNet magnifies rounding errors, to 10% of its loss and more.
 
     Randomness that could not be turned off shows here too.
     """
     case = next((case for case in cases if case.config.framework == "torch"), cases[0])
-    request, launcher = _request(case, cases), case.launcher
-    request = replace(request, plan=request.plan.with_recipe(request.plan.recipe.precision))
+    request, launcher = _uncompiled(case, cases, precision), case.launcher
+    size = precision.rounding if precision else max(map(_rounding, cases))
     with Launcher() as own:
         if case.config.framework != "torch":  # This interpreter's PyTorch stands in.
             request, launcher = replace(request, plan=replace(request.plan, layout=Layout(device="cpu"))), own
-        nudges = [replace(request, nudge=max(map(_rounding, cases)), seed=seed) for seed in range(1, DRAWS + 1)]
+        nudges = [replace(request, nudge=size, seed=seed) for seed in range(1, DRAWS + 1)]
         plain, *nudged = _ask(case, launcher, [request, *nudges])
     return max(abs(other.loss - plain.loss) for other in nudged), max(_apart(plain, other) for other in nudged)
 
@@ -93,30 +101,59 @@ def _mismatch(cause: str) -> WorkerFault:
     return WorkerFault("invalid", f"{cause}, so the sides do not compute the same thing. {WAIVER}")
 
 
+def _doubt(
+    cases: Sequence[ModelCase], baseline: FirstStep, candidate: FirstStep, precision: Precision | None = None
+) -> str | None:
+    """Raises on a mismatch. Returns a warning if only rounding excuses one.
+
+    `precision` is what the two steps ran in, if not their sides' own.
+    """
+    precisions = [_arithmetic(case) for case in cases]
+    tolerance = max(each.loss_tolerance for each in precisions)
+    floor = SMALLEST_SCALED if any(each.scales_loss for each in precisions) else 0
+    gap, apart = abs(candidate.loss - baseline.loss), _apart(baseline, candidate)
+    trains = cases[0].plan.workload.trains
+    what = "the gradients of its first loss" if trains else "its first outputs"
+    losses_agree = gap <= tolerance * max(abs(baseline.loss), floor)
+    values_agree = apart <= VALUES_TOLERANCE or (not trains and abs(baseline.loss) < floor)
+    if losses_agree and values_agree:
+        return None
+    loss_moves, values_move = _moved_by_rounding(cases, precision)
+    # Rounding flips about that share of the ReLUs, which moves a gradient by its root. A few draws may miss them all.
+    if trains and not precision:
+        values_move = max(values_move, math.sqrt(min(BF16.rounding, max(map(_rounding, cases)))))
+    if not (losses_agree or gap <= MARGIN * loss_moves):
+        losses = f"{candidate.loss:.6g} and the baseline's {baseline.loss:.6g}"
+        raise _mismatch(f"Its first loss is {losses}, over {100 * tolerance:g}% apart")
+    if not (values_agree or apart <= MARGIN * values_move):
+        raise _mismatch(f"Against the baseline, {what} differ by {apart:.0%}")
+    if losses_agree:
+        return (
+            f"Against the baseline, {what} differ by {apart:.0%}. They prove little: at this batch and size "
+            "rounding or randomness alone could do that."
+        )
+    return (
+        f"The first losses, {baseline.loss:.6g} and {candidate.loss:.6g}, prove little: at this batch and size "
+        f"rounding or randomness alone moves the model's by {loss_moves:.2g}."
+    )
+
+
+def _can_run_in_fp32(case: ModelCase) -> bool:
+    is_free = not (narrow_weights(case.plan.workload.weight_dtype) or case.counts.own_autocast)
+    return case.config.framework == "torch" and is_free
+
+
 def judge(cases: Sequence[ModelCase], baseline: FirstStep, candidate: FirstStep) -> str | None:
     """Raises on a mismatch. Returns a warning if the model is too sensitive for the tolerance."""
     if baseline.reached and candidate.reached and baseline.reached != candidate.reached:
         counts = f"{candidate.reached:,} weights and the baseline's on {baseline.reached:,}"
         raise _mismatch(f"Its first loss depends on {counts}")
-    precisions = [_arithmetic(case) for case in cases]
-    tolerance = max(precision.loss_tolerance for precision in precisions)
-    floor = SMALLEST_SCALED if any(precision.scales_loss for precision in precisions) else 0
-    gap, apart = abs(candidate.loss - baseline.loss), _apart(baseline, candidate)
-    trains = cases[0].plan.workload.trains
-    losses_agree = gap <= tolerance * max(abs(baseline.loss), floor)
-    values_agree = apart <= VALUES_TOLERANCE or (not trains and abs(baseline.loss) < floor)
-    if losses_agree and values_agree:
-        return None
-    loss_moves, values_move = _moved_by_rounding(cases)
-    if not (losses_agree or gap <= MARGIN * loss_moves):
-        losses = f"{candidate.loss:.6g} and the baseline's {baseline.loss:.6g}"
-        raise _mismatch(f"Its first loss is {losses}, over {tolerance:g} apart")
-    if not (values_agree or apart <= MARGIN * values_move):
-        what = "the gradients of its first loss" if trains else "its first outputs"
-        raise _mismatch(f"Against the baseline, {what} differ by {apart:.0%}")
-    if losses_agree:
-        return None
-    return (
-        f"The first losses, {baseline.loss:.6g} and {candidate.loss:.6g}, prove little: at this batch and size "
-        f"rounding or randomness alone moves the model's by {loss_moves:.2g}."
-    )
+    doubt = _doubt(cases, baseline, candidate)
+    if not (doubt and max(map(_rounding, cases)) > FP32.rounding and all(map(_can_run_in_fp32, cases))):
+        return doubt
+    # In bf16, a new ResNet50's gradients are all rounding, and would hide any change to its code.
+    try:
+        exact = [_ask(case, case.launcher, [_uncompiled(case, cases, FP32)])[0] for case in cases]
+    except (WorkerFault, InputError):  # It may not fit, or have kernels for 16 bits alone.
+        return doubt
+    return _doubt(cases, exact[0], exact[1], FP32) or f"{doubt} Uncompiled and in fp32, the sides agree."

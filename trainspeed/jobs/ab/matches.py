@@ -18,6 +18,7 @@ from trainspeed.jobs.launch import launcher as launching
 from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.jobs.sweeps import sweep
 from trainspeed.spec.config import WEEK, Config, check_real
+from trainspeed.units import count
 
 BUDGET_S = 120.0
 SIDE_KEYS = {*sweep.FIELDS, *sides.LOADER_KEYS, "python", "rev"}
@@ -88,7 +89,8 @@ def _expand(settings: dict[str, Any]) -> list[Match]:
     ratios = ratios if isinstance(ratios, list) else [ratios]
     if len(ratios) not in (1, len(cases)):
         raise InputError(
-            f"There are {len(cases)} cases and {len(ratios)} values of min_ratio; give --min-ratio one, or one each."
+            f"There are {len(ratios)} values of min_ratio for {count(len(cases), 'case')}; "
+            "give --min-ratio one, or one each."
         )
     return [
         Match(
