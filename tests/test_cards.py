@@ -99,7 +99,7 @@ def test_a_run_on_one_card_corrects_the_memory_and_the_hosts_limit_on_others(shi
     run = {"model": "ResNet18", "input_size": 32, "device": "NVIDIA H200", "limited_by": "host"}
     Store(shipped).save(make_run(0.05, batch_size=1024, peak_memory_bytes=2 * before.peak_memory_bytes, **run))
     assert trainspeed.estimate(**case)[0].peak_memory_bytes == pytest.approx(2 * before.peak_memory_bytes)
-    assert before.device_memory_bytes == 45 * 2**30
+    assert before.device_memory_bytes == pytest.approx(0.99 * 45 * 2**30)
     (held_back,) = trainspeed.estimate(**case | {"batch_size": 2})
     Store(shipped).save(make_run(0.005, batch_size=2, **run))
     assert trainspeed.estimate(**case | {"batch_size": 2})[0].throughput > 1.2 * held_back.throughput

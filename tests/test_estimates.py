@@ -1,6 +1,7 @@
 """Will a fine-tune fit, with which recipe, and how long will it take?"""
 
 import json
+import re
 import shlex
 import subprocess
 
@@ -94,7 +95,7 @@ def test_fit_keeps_what_was_given(ask, given):
 def test_if_nothing_fits_it_says_what_comes_nearest(ask):
     row = ask("-m Llama_70B --lora 16 --fit --on 4090").row
     assert (row["fits"], row["weight_dtype"], row["batch_size"]) == (False, "nf4", 1)
-    assert "needs a card of over" in row["remedy"]
+    assert row["remedy"].startswith("even with --fast it needs a card with about 4")
     assert "this comes nearest" in ask("-m Llama_70B --lora 16 --fit --on 4090", as_json=False).out
 
 
@@ -112,6 +113,40 @@ def test_every_no_names_a_change_that_fits(ask, case, change):
     row = ask(case).row
     options = row["remedy"].removeprefix("it would fit with ").partition(", in about")[0]
     assert not row["fits"] and change in options and ask(f"{case} {options}").row["fits"]
+
+
+def test_where_no_change_fits_it_names_the_smallest_recipe_and_all_that_it_needs(ask):
+    case = "-m Qwen3_32B --procs 4 --strategy fsdp --on T4 --weight-dtype fp32"
+    options, needed = re.match(r"even with (.*) it needs a card with about (\S+) GiB", ask(case).row["remedy"]).groups()
+    smallest = ask(f"{case} {options}").row
+    assert "--lora 16" in options and not smallest["fits"]
+    assert float(needed) * GIB > max(smallest["device_memory_bytes"], smallest["peak_memory_bytes"] + 0.8 * GIB)
+
+
+@pytest.mark.parametrize(("card", "saves"), [("4080", True), ("T4", False), ("1080 Ti", False), ("7900 XTX", False)])
+def test_the_fused_loss_saves_memory_only_where_it_runs(ask, card, saves):
+    case = f"-m Llama_8B --lora 16 --weight-dtype nf4 --checkpointing -s 4096 --on '{card}'"
+    with_it, without = (ask(f"{case} --fast {more}").row for more in ("", "--no-rewrite"))
+    assert (with_it["peak_memory_bytes"] < without["peak_memory_bytes"]) == saves
+    assert with_it["compile"] == (card != "1080 Ti")
+    assert ("--fast" in ask(f"{case} --memory-limit 10").row["remedy"]) == saves
+
+
+def test_a_card_has_no_more_room_than_its_runs_report(ask):
+    for card, gib in (("H200", 139.8), ("H100", 79.18)):
+        assert ask(f"--on {card}").row["device_memory_bytes"] == pytest.approx(gib * GIB, rel=0.002)
+    assert ask("-m Llama_70B --lora 16 --fit --on H200").row["weight_dtype"] == "nf4"
+
+
+def test_fit_says_where_it_leaves_a_card_in_fp32(ask):
+    assert "in_fp32" in ask("-m SD15 --fit --on H100").row["caveats"]
+    assert "in_fp32" not in ask("-m SD15 --fit --on H100 --precision bf16").row["caveats"]
+
+
+@pytest.mark.parametrize("case", ["-m Llama_3B --lora 16", "-m Llama_3B", "-m Llama_3B --lora 16 --precision bf16"])
+def test_a_card_without_bf16_is_refused_with_an_option_that_works(ask, case):
+    option = re.search(r"has no fast bf16; use (--\S+ \w+)", ask(f"{case} --on T4").error)[1]
+    assert ask(f"{case} --on T4 {option}").row
 
 
 def test_several_cards_get_their_memory_and_no_speed(ask):

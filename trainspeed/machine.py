@@ -29,6 +29,8 @@ class Device:
     # For NVML, whose own numbering ignores CUDA_VISIBLE_DEVICES. Never stored.
     uuid: str | None = None
     has_fp8: bool = False
+    # Triton, which torch.compile needs on a GPU, has no kernels for cards before Volta.
+    has_triton: bool = True
 
     def columns(self) -> dict[str, Any]:
         return {

@@ -30,6 +30,8 @@ NICKNAMES = {
 }
 # They come with error correction on, which takes a sixteenth of their GDDR memory.
 CORRECTED = re.compile(r"NVIDIA (A10G?|A16|A2|A40|L20|L4|L40S?|T4G)|Tesla (T4|P4|P40)")
+# Programs see a little less than a card has: 79.2 GiB of an H100's 80, and 139.8 of an H200's 141.
+VISIBLE_SHARE = 0.99
 FILLERS = {"nvidia", "geforce", "tesla", "rtx", "gtx", "amd", "radeon", "instinct", "intel", "apple", "r", "tm"}
 FILLERS |= {"gpu", "graphics", "generation", "edition", "with", "design", "gb", "rx", "arc"}
 MOST_LISTED = 12
@@ -54,9 +56,13 @@ class Card(NamedTuple):
 
     @property
     def usable_bytes(self) -> int | None:
-        return self.memory_bytes and (
-            self.memory_bytes * 15 // 16 if CORRECTED.fullmatch(self.name) else self.memory_bytes
-        )
+        share = VISIBLE_SHARE * (15 / 16 if CORRECTED.fullmatch(self.name) else 1)
+        return self.memory_bytes and round(share * self.memory_bytes)
+
+    @property
+    def has_passes(self) -> bool:
+        """Whether our passes for the compiler run on it. They need an NVIDIA card since Ampere."""
+        return self.maker == "NVIDIA" and "tf32" in self.tflops
 
     def unit_for(self, precision: str | None) -> str:
         """The fastest arithmetic that a run at this precision may use."""

@@ -23,10 +23,14 @@ from trainspeed.stats import Estimate
 MEASURED, ESTIMATED = "measured", "estimated"
 # Hosts issue work up to so many times faster or slower than the usual one.
 HOST_SPREAD = 1.8
-SHOWN = ("model", "batch_size", "input_size", "precision", "lora", "weight_dtype", "optimizer", "checkpointing")
+SHOWN = (
+    *("model", "batch_size", "input_size", "precision", "lora"),
+    *("weight_dtype", "optimizer", "checkpointing", "compile"),
+)
 SPEEDS = ("throughput", "throughput_low", "throughput_high", "tokens_per_s", "step_time_s")
 CAVEATS = {
     "host_bound": "the CPU is likely to be the limit, so the card matters little. A larger batch or --fast helps",
+    "in_fp32": "it computes in fp32, as --fit leaves the precision alone. --precision bf16 or --fast is faster",
     "other_maker": "not an NVIDIA card: there is little evidence, and such cards often run far below their sheet",
     "laptop": "its speed depends on the power that the laptop gives it, and the sheet may be for a low setting",
     "other_tool": "measured by another tool, whose step may differ a little from ours",
@@ -71,6 +75,7 @@ class CardEstimate:
     weight_dtype: str | None = None
     optimizer: str | None = None
     checkpointing: bool = False
+    compile: bool = False
     # What runs this case, the options that --fit chose for it, and what to do if it does not fit.
     command: str | None = None
     chosen: dict[str, Any] = field(default_factory=dict)
@@ -137,9 +142,8 @@ def _issues_as_much(row: Row, settings: Row) -> bool:
 
 
 def _holds_as_much(row: Row, settings: Row) -> bool:
-    """Whether that run's memory speaks for this case. The rewrites save some, but only on NVIDIA's cards."""
-    card = cards.of(settings["device"])
-    if row["rewrite"] and not (settings["rewrite"] and card and card.maker == "NVIDIA"):
+    """Whether that run's memory speaks for this case. The rewrites save some, but not on every card."""
+    if roofline.has_passes(row) and not roofline.has_passes(settings):
         return False
     alike = ("precision", "compile", "optimizer", "fused_optimizer", "accumulation", "framework", "strategy")
     return _agree(row, settings, alike) and prediction.build(row) == prediction.build(settings)
@@ -189,8 +193,8 @@ class Estimator:
         return self._cases[key]
 
     def _lessons_for(self, asked: Question) -> _Lessons:
-        settings, card = asked.settings, cards.of(asked.settings["device"])
-        if (key := (card and card.maker, _case(asked))) not in self._lessons:
+        settings = asked.settings
+        if (key := (roofline.has_passes(settings), _case(asked))) not in self._lessons:
             rows = [row for own in self._of_model(settings).values() for row in own]
             ours = [row for row in rows if row["method"] == OWN_METHOD and row["status"] == "ok"]
             peaks = [row for row in ours if row["peak_memory_bytes"] and row["device_type"] == "cuda"]
@@ -232,7 +236,7 @@ class Estimator:
         """0 if not even one sample fits. Runs that fitted, and above all those that did not, overrule the guess."""
         if not (room := self.room(asked, card)):
             return None
-        if (key := (room, card.maker, _case(asked))) not in self._fitting:
+        if (key := (room, card.has_passes, _case(asked))) not in self._fitting:
             self._fitting[key] = _last_that_fits(self._memory_curve(asked), room)
         fitting = self._fitting[key]
         # A run that gives no memory may have been on another size of this card.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from trainspeed.compare.roofline import Settings, optimizer_of
+from trainspeed.compare.roofline import Settings, has_passes, optimizer_of
 from trainspeed.footprint import Footprint
 from trainspeed.machine import CONTEXT_BYTES
 from trainspeed.spec.precisions import narrow_weights
@@ -21,7 +21,7 @@ def _activations(footprint: Footprint, settings: Settings) -> int:
     """Of one sample."""
     if not settings["compile"]:
         return footprint.held_bytes
-    return footprint.compiled_held_bytes - (footprint.logits_bytes if settings["rewrite"] else 0)
+    return footprint.compiled_held_bytes - (footprint.logits_bytes if has_passes(settings) else 0)
 
 
 def _gathered(footprint: Footprint, settings: Settings) -> float:

@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from trainspeed.compare import cards
 from trainspeed.compare.cards import Card
 from trainspeed.footprint import LANGUAGE, OTHER, Footprint
 from trainspeed.spec.optimizers import OPTIMIZERS, USUAL_OPTIMIZER, Optimizer
-from trainspeed.spec.precisions import FP8, FP32, STOCK, TF32, narrow_weights
+from trainspeed.spec.precisions import BF16, FP8, FP32, STOCK, TF32, narrow_weights
 
 # The usual shares of the peak. Convolutions can pass it, as Winograd's method saves arithmetic.
 PRODUCT_SHARE, CONVOLUTION_SHARE, DEPTHWISE_SHARE_OF_FP32, BANDWIDTH_SHARE = 0.7, 0.9, 0.03, 0.7
@@ -49,6 +50,12 @@ Settings = Mapping[str, Any]
 def optimizer_of(settings: Settings) -> Optimizer:
     """A model file may bring one of its own, and most of those cost what Adam does."""
     return OPTIMIZERS.get(settings["optimizer"] or USUAL_OPTIMIZER, OPTIMIZERS["adam"])
+
+
+def has_passes(settings: Settings) -> bool:
+    """Whether our passes for the compiler act, such as the fused loss."""
+    is_asked = settings["compile"] and settings["rewrite"] and settings["precision"] in (BF16.name, FP8.name)
+    return bool(is_asked and (card := cards.of(settings["device"])) and card.has_passes)
 
 
 def _kind(card: Card, unit: str) -> str:
@@ -122,7 +129,7 @@ def _of_transformer(footprint: Footprint, card: Card, settings: Settings) -> dic
     beside_products = footprint.product_traffic_bytes + footprint.adapter_traffic_bytes
     # Compiled, a pass reads what one product wrote, and writes what the next one reads.
     passes = beside_products if settings["compile"] else footprint.traffic_bytes - beside_products
-    if settings["compile"] and settings["rewrite"]:  # An adapter then adds its result to its layer's as it goes.
+    if has_passes(settings):  # An adapter then adds its result to its layer's as it goes.
         passes = footprint.product_traffic_bytes
     passes = round(passes * FP8_PASSES) if settings["precision"] == FP8.name else passes
     pass_rate = (COMPILED_PASS_SHARE if settings["compile"] else EAGER_PASS_SHARE) * bandwidth

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from trainspeed.errors import InputError
 from trainspeed.machine import Device
 from trainspeed.protocol import RankPlace
@@ -39,4 +41,5 @@ def nvidia(name: str, memory_bytes: int, major: int, minor: int, processors: int
     # Before Volta, only the P100 has fast fp16. Pascal's other cards do it at a 64th of their fp32 rate.
     half = BF16.name if since_ampere else FP16.name if major == 7 or (major, minor) == (6, 0) else None
     arch = f"sm_{major}{minor}"
-    return Device(name, "cuda", memory_bytes, arch, processors, half=half, has_tf32=since_ampere, uuid=uuid)
+    device = Device(name, "cuda", memory_bytes, arch, processors, uuid=uuid)
+    return replace(device, half=half, has_tf32=since_ampere, has_triton=major >= 7)

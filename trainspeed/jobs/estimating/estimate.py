@@ -19,6 +19,7 @@ from trainspeed.record import Row
 from trainspeed.results.store import Store
 from trainspeed.spec import command
 from trainspeed.spec.config import REAL_LIMITS, Config, check_real
+from trainspeed.spec.precisions import BF16, STOCK
 
 COMMON_CARDS = (
     *(
@@ -89,8 +90,10 @@ def _on_card(entry: Entry, fit: bool, recipes: Recipes) -> CardEstimate:
         asked = asked.at_batch(config.batch_size)
     found = estimator.estimate(asked, card)
     chosen = {name: value for name, value in vars(config).items() if value != getattr(entry.config, name)}
+    could_be_faster = fit and found.precision == STOCK.name and BF16.peak in card.tflops and found.throughput
     return replace(
         found,
+        caveats=(*found.caveats, "in_fp32") if could_be_faster else found.caveats,
         command=command.of_config(runnable(config, card)),
         chosen={"batch_size": config.batch_size} | chosen if fit else {},
         remedy=recipes.remedy(config, asked) if found.fits is False else None,

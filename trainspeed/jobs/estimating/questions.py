@@ -19,14 +19,15 @@ from trainspeed.jobs.observer import Observer
 from trainspeed.machine import Device, Machine
 from trainspeed.record import Row, Run
 from trainspeed.spec.config import Config
-from trainspeed.spec.precisions import BF16, FP8, FP16, FP32, PRECISIONS, TF32
+from trainspeed.spec.precisions import BF16, FP8, FP16, FP32, NF4, PRECISIONS, TF32
 
 
 def machine_with(card: Card) -> Machine:
     kind = {"Apple": "mps", "Intel": "xpu"}.get(card.maker, "cuda")
     half = next((name for name in (BF16.name, FP16.name) if name in card.tflops), FP16.name if kind == "mps" else None)
     has_tf32, has_fp8 = (precision.peak in card.tflops for precision in (TF32, FP8))
-    return Machine(Device(card.driver_name, kind, card.memory_bytes, half=half, has_tf32=has_tf32, has_fp8=has_fp8))
+    device = Device(card.driver_name, kind, card.memory_bytes, half=half, has_tf32=has_tf32, has_fp8=has_fp8)
+    return Machine(replace(device, has_triton=card.family != "Pascal"))
 
 
 def half_of(card: Card) -> str:
@@ -37,6 +38,14 @@ def half_of(card: Card) -> str:
 def runnable(config: Config, card: Card) -> Config:
     """For a Mac, --memory-limit says how much memory it has. No run can be held to that there."""
     return config if machine_with(card).device.type == "cuda" else replace(config, memory_limit=None)
+
+
+def _without_bf16(config: Config, settings: Row) -> str:
+    if config.precision:
+        return "--precision fp16, or --fast"
+    if settings["weight_dtype"] == NF4:
+        return "--precision fp16"
+    return f"--weight-dtype {FP16.name if config.lora or config.mode != 'train' else FP32.name}"
 
 
 class Questions:
@@ -84,7 +93,7 @@ class Questions:
         """Cards of one generation get the same plan."""
         if card.name not in self._devices:
             device = machine_with(card).device
-            self._devices[card.name] = (device.type, device.half, device.has_tf32, device.has_fp8), device.columns()
+            self._devices[card.name] = replace(device, name="", memory_bytes=None), device.columns()
         generation, columns = self._devices[card.name]
         if not (asked := self._asked.get(key := (config, card.name if config.memory_limit else generation))):
             asked = self._asked[key] = self._planned(config, card)
@@ -99,8 +108,7 @@ class Questions:
         settings["memory_limit_bytes"] = limit and round(limit * 2**30)
         needed = PRECISIONS[settings["precision"]].peak
         if needed not in (*card.tflops, FP32.peak, TF32.peak, FP16.peak):
-            remedy = "--precision fp16, or --fast" if config.precision else "--fit, or another --weight-dtype"
-            raise InputError(f"{card.name} has no fast {needed}; use {remedy}.")
+            raise InputError(f"{card.name} has no fast {needed}; use {_without_bf16(config, settings)}.")
         footprint = (settings["checkpointing"] and found.checkpointed) or found.plain
         row = Run(**settings, **machine.columns()).row()
         return Question(row, footprint, least_batch=found.counts.min_batch, case=comparison_key(row).case())

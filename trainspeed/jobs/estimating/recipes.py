@@ -39,8 +39,10 @@ class Recipes:
     def _tiers(self, config: Config, open_weights: bool, open_optimizer: bool) -> list[list[Change]]:
         """The weights' types and optimizers. Each tier changes the training more than the one before."""
         half, usual = half_of(self.card), self.usual["weight_dtype"]
-        are_frozen, open_weights = config.lora or config.mode != "train", open_weights and usual != NF4
         same: list[Change] = [{}]
+        if open_weights and usual == NF4 and half != BF16.name:  # Named so, they compute in the card's own type.
+            same.append({"weight_dtype": NF4})
+        are_frozen, open_weights = config.lora or config.mode != "train", open_weights and usual != NF4
         rounded: list[Change] = []
         if open_weights and half != usual:
             if are_frozen:  # Models are published in 16 bits, so frozen weights lose nothing there.
@@ -98,7 +100,7 @@ class Recipes:
     def _further(self, config: Config, kind: str) -> Iterator[Config]:
         """The case itself, and then ever larger steps away from it."""
         yield config
-        if not config.fast and config.compile is None and kind != OTHER and self.card.maker == "NVIDIA":
+        if not config.fast and config.compile is None and kind != OTHER and self.card.has_passes:
             yield replace(config, fast=True)
         if not config.lora and config.mode == "train" and kind != OTHER:
             yield (config := replace(config, lora=USUAL_RANK))
@@ -108,19 +110,30 @@ class Recipes:
 
     def remedy(self, config: Config, asked: Question) -> str:
         """For a case that does not fit: the first change that does, with the batch as large as it allows."""
-        room, least_steady = self.estimator.room(asked, self.card) or 0, float("inf")
+        room = self.estimator.room(asked, self.card) or 0
+        needs: dict[Config, float] = {}
+        least_steady = float("inf")
         for start in self._further(replace(config, checkpointing=config.checkpointing or None), asked.footprint.kind):
-            if start.input_size != config.input_size and least_steady > room:
+            if start.input_size != config.input_size and least_steady > room:  # No shorter length can help.
                 break
             changes = [change for tier in self._tiers(start, True, True) for change in tier]
             for changed, question in self._possible(start, changes):
                 least_steady = min(least_steady, memory.needed(self.estimator.memory_parts(question, 0)))
-                batch = min(config.batch_size, self.estimator.largest_batch(question, self.card) or 0)
-                if batch >= question.least_batch:
-                    fitting = vars(replace(changed, batch_size=batch))
-                    new = {name: value for name, value in fitting.items() if value and value != getattr(config, name)}
-                    peak = units.memory(sum(self.estimator.memory_parts(question, batch).values()))
-                    return f"it would fit with {command.options(new)}, in about {peak}"
-        if least_steady > room:
-            return f"whatever the recipe and the size, it needs a card of over {units.memory(least_steady)}"
-        return "whatever the recipe, it needs a smaller -s or a larger card"
+                largest = min(config.batch_size, self.estimator.largest_batch(question, self.card) or 0)
+                changed = replace(changed, batch_size=max(largest, question.least_batch))
+                parts = self.estimator.memory_parts(question, changed.batch_size)
+                if largest >= question.least_batch:
+                    return (
+                        f"it would fit with {_changes(config, changed)}, in about {units.memory(sum(parts.values()))}"
+                    )
+                needs[changed] = memory.needed(parts)
+        nearest = min(needs, key=needs.__getitem__)
+        even = f"even with {options} " if (options := _changes(config, nearest)) else ""
+        more = ". With more cards, each needs less" if config.strategy == "fsdp" else ""
+        return f"{even}it needs a card with about {units.memory(needs[nearest])} free{more}"
+
+
+def _changes(config: Config, changed: Config) -> str:
+    """The options that lead from one to the other."""
+    new = {name: value for name, value in vars(changed).items() if value and value != getattr(config, name)}
+    return command.options(new)

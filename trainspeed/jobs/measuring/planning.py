@@ -63,6 +63,8 @@ class Planner:
         """Why a switch makes no sense for this case on this device."""
         if switch.needs_cuda and self.machine.device.type not in ("cuda", None):
             return f"needs a CUDA device, and this run is on {self.machine.device.name}"
+        if switch.name == "compile" and config.framework == "torch" and not self.machine.device.has_triton:
+            return f"needs a card since Volta, and this run is on {self.machine.device.name}"
         if self.counts and switch.name in self.counts.idle_switches:
             return f"finds no {switch.needs_in_model} in this model"
         if switch.name == "cuda_graph" and self.counts and not self.counts.has_fixed_shapes:

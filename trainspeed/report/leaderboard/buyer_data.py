@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
-from trainspeed.compare import cards, ranking, works
+from trainspeed.compare import cards, memory, ranking, works
 from trainspeed.compare.estimates import CardEstimate
 from trainspeed.jobs.estimating.guide import TASKS, Guide
 from trainspeed.record import Row
@@ -58,9 +58,11 @@ def _answer(found: CardEstimate, command: str) -> dict[str, Any]:
     assert found.throughput and found.throughput_low and found.throughput_high
     scale = (found.tokens_per_s or found.throughput) / found.throughput
     speeds = {"speed": found.throughput, "low": found.throughput_low, "high": found.throughput_high}
+    # Where it does not fit, the tensors alone may well be less than the card has.
+    size = memory.needed(found.memory_parts) if found.fits is False else found.peak_memory_bytes
     return {name: short(scale * speed, 4) for name, speed in speeds.items()} | {
         "step": short(found.step_time_s, 3),
-        "gib": short(found.peak_memory_bytes / 2**30, 3),
+        "gib": short(size / 2**30, 3),
         "batch": found.batch_size,
         **{name: getattr(found, name) for name in ("device", "fits", "basis", "checkpointing", "caveats")},
         "command": command,

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from trainspeed import units
+from trainspeed.compare import memory
 from trainspeed.compare.estimates import CAVEATS, ESTIMATED, CardEstimate
+from trainspeed.machine import CONTEXT_BYTES
 from trainspeed.report import labels
 from trainspeed.spec import registry
 from trainspeed.spec.optimizers import OPTIMIZERS
@@ -72,6 +74,8 @@ def table(estimates: Sequence[CardEstimate]) -> tuple[str, list[str], list[list[
         title.append(f"LoRA {first.lora}")
     if narrow_weights(first.weight_dtype) and not any("weight_dtype" in found.chosen for found in estimates):
         title.append(f"{first.weight_dtype} weights")
+    if all(found.compile for found in estimates):
+        title.append("compiled")
     header = [name for name in lines[0] if name not in shared and any(line[name] for line in lines)]
     numeric = [index for index, name in enumerate(header) if name not in TEXT_COLUMNS]
     return ", ".join(title), header, [[line[name] for name in header] for line in lines], numeric
@@ -104,7 +108,7 @@ def _compromises(found: CardEstimate) -> Iterator[str]:
 def _details(found: CardEstimate) -> str:
     lines = [str(found.command), f"Memory: {_parts(found)}."]
     if found.fits is False:
-        lines.append(f"Nothing that --fit may choose fits, and this comes nearest. Beyond that, {found.remedy}.")
+        lines.append(f"Nothing that --fit may choose fits, and this comes nearest: {found.remedy}.")
     elif compromises := " and to ".join(_compromises(found)):
         lines.append(f"To fit, it had to {compromises}.")
     return "".join(f"\n  {line}" for line in lines)
@@ -114,6 +118,9 @@ def notes(estimates: Sequence[CardEstimate]) -> Iterator[str]:
     yield "~ is an estimate, not a measurement; its range should hold four cases in five. Data loading is not included."
     for name in dict.fromkeys(name for found in estimates for name in found.caveats):
         yield f"{name}: {CAVEATS[name]}."
+    if any(found.fits is False for found in estimates):
+        driver, gaps = units.memory(CONTEXT_BYTES), f"{memory.FRAGMENTS:.0%}"
+        yield f"Beside that memory, a card needs {driver} for its driver, and {gaps} more on activations for gaps."
     for credit, cards in _by_cards(estimates, lambda found: found.credit).items():
         yield f"{cards}: measured by {credit}."
     if estimates[0].chosen:

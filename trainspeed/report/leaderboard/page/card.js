@@ -3,7 +3,7 @@ const answerOf = (job, name) => job.answers.find((answer) => answer.device === n
 
 function drawExpectation(id, job, answer) {
   const title = link({ job: id }, job.title);
-  if (answer.fits === false) return element("li", {}, element("div", {}, title, element("span", {}, `does not fit: needs over ${memoryText(answer)}`)));
+  if (answer.fits === false) return element("li", {}, element("div", {}, title, element("span", {}, `does not fit: needs ${memoryText(answer)}`)));
   const head = element("div", {}, title, element("b", {}, speedText(job, answer)));
   return element("li", {}, head, small(detailText(job, answer)), small(caveatText(answer), "flag"), commandBox(answer.command));
 }
