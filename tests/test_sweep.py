@@ -1,4 +1,7 @@
+import contextlib
 import json
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from helpers import ROOT, make_run
@@ -8,6 +11,9 @@ from trainspeed.jobs.measuring import diagnosis
 from trainspeed.results import runfile
 from trainspeed.results.store import Store
 from trainspeed.spec import registry
+from trainspeed.spec.plan import Layout
+from trainspeed.worker.torch import profiling
+from trainspeed.worker.torch.step import Step
 
 
 def shapes(result, *names):
@@ -112,6 +118,20 @@ def test_a_profile_adds_phases_kernels_and_a_trace(cli, model_file, tmp_path):
     assert trace.name in result.out and any("conv" in e["name"] for e in json.loads(trace.read_text())["traceEvents"])
 
 
+def test_under_accumulation_each_backward_pass_counts_as_one():
+    clock = SimpleNamespace(now=0.0)
+
+    def spend(seconds):
+        clock.now += seconds
+
+    step = Step.__new__(Step)
+    vars(step).update(has_phases=True, uncaptured=None, layout=Layout(accumulation=4), optimizers=[])
+    vars(step).update(unshared=contextlib.nullcontext, _batch_loss=lambda: spend(1), update=lambda: spend(5))
+    step.backward_pass = lambda loss: spend(2)
+    with mock.patch.object(profiling, "time", SimpleNamespace(perf_counter=lambda: clock.now)):
+        assert profiling._phases(SimpleNamespace(step=step, synchronize=list), 2) == [4, 8, 5]
+
+
 @pytest.mark.parametrize(
     ("backlog", "busy", "limit"),
     [(3.0, None, "device"), (0.01, 0.15, "host"), (0.01, 0.95, "device"), (0.01, None, "host"), (0.3, None, None)],
@@ -121,9 +141,13 @@ def test_what_limited_a_step(backlog, busy, limit):
 
 
 def test_overlapping_kernels_count_once():
-    from trainspeed.worker.torch.profiling import covered
+    assert profiling.covered([(5, 6), (0, 3), (1, 2), (2, 4)]) == 5
 
-    assert covered([(5, 6), (0, 3), (1, 2), (2, 4)]) == 5
+
+def test_a_resumed_sweep_is_not_held_against_its_own_earlier_cases(cli, model_file):
+    case = ["-m", model_file(), "--device", "cpu", "--steps", 2, "--warmup", 1, "--resume"]
+    cli(*case, "-b", "2,3")
+    assert "earlier runs" not in cli(*case, "-b", "2,3,4").out
 
 
 def test_resume_tries_a_diverged_case_again_and_keeps_the_status_of_one_that_does_not_fit(quick):

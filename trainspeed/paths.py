@@ -66,3 +66,7 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def built_in_suites() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((PACKAGE / "suites").glob("*.toml"))}

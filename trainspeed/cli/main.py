@@ -31,7 +31,7 @@ COMMANDS = {
     "import": ("import_results", "add results from tables, logs, Speed stats, timm or another trainspeed"),
     "submit": ("submit", "check local runs and prepare them for a pull request"),
     "validate": ("validate", "check run files, and that the committed results.db holds only tracked results"),
-    "forget": ("forget", "remove a local run"),
+    "forget": ("forget", "remove runs that you measured or imported"),
     "plot": ("plot", "chart and tabulate results (also: python plot.py)"),
 }
 EXAMPLES = """examples:
@@ -48,13 +48,15 @@ USUAL_OPTIONS = {
     *("budget", "baseline", "candidate", "min_ratio", "max_ms", "on", "samples", "epochs", "workers"),
     *("view", "run", "html", "table", "out"),
 }
+# And these too, for one command.
+USUAL_IN = {"estimate": {"fit", "lora", "tokens", "prices"}, "plot": {"device", "work"}, "scale": {"procs"}}
 
 
 class _Help(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
         if self.dest == "help" and len(parser._actions) > MOST_IN_HELP:
             for action in parser._actions:
-                if action.option_strings and action.dest not in USUAL_OPTIONS:
+                if action.option_strings and action.dest not in parser.get_default("usual_options"):
                     action.help = argparse.SUPPRESS
         parser.print_help()
         parser.exit()
@@ -86,7 +88,7 @@ def build_parser(command: str) -> Parser:
     parser.add_argument("--debug", action="store_true", help="show tracebacks and what workers print")
     implementation = importlib.import_module(f"trainspeed.cli.commands.{module}")
     implementation.add_arguments(parser)
-    parser.set_defaults(main=implementation.main)
+    parser.set_defaults(main=implementation.main, usual_options=USUAL_OPTIONS | USUAL_IN.get(command, set()))
     return parser
 
 
@@ -99,6 +101,8 @@ def _split(arguments: list[str]) -> tuple[str, list[str]]:
         return "run", arguments
     if arguments[0] in COMMANDS:
         return arguments[0], arguments[1:]
+    if arguments[0] == "help":
+        return _split([*arguments[1:], "--help"])
     close = difflib.get_close_matches(arguments[0], COMMANDS, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"For a model, write -m {arguments[0]}; see --help."
     raise InputError(f"Unknown command {arguments[0]!r}. {hint}")

@@ -27,7 +27,7 @@ def real(text: str) -> float:
     try:
         return float(text)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number, such as 1.5") from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, such as 1.5 or 50e6") from None
 
 
 def listed(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:

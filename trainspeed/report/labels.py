@@ -76,7 +76,8 @@ def case(row: Row) -> str:
         how += f", {row['optimizer']}"
     if row["framework"] != "torch" and row["framework"] in FRAMEWORKS:
         how += f", in {FRAMEWORKS[row['framework']]}"
-    return printable(", ".join(filter(None, [f"{row['model']} {shape(row)}", build(row), how, memory_limit(row)])))
+    parts = [f"{row['model']} {shape(row)}", FACETS["accumulation"](row), build(row), how, memory_limit(row)]
+    return printable(", ".join(filter(None, parts)))
 
 
 def notes(row: Row) -> str:

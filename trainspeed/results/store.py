@@ -45,9 +45,9 @@ class Store:
     def check_destination(self) -> None:
         """Refuses a mistyped path before a long run."""
         if os.path.isdir(self.path):
-            raise InputError(f"--db {self.path} is a folder; name a file, such as {self.path / 'results.db'}.")
+            raise InputError(f"The database {self.path} is a folder; name a file, such as {self.path / 'results.db'}.")
         if not os.path.isdir(self.path.parent):
-            raise InputError(f"--db {self.path}: the folder {self.path.parent} does not exist; create it first.")
+            raise InputError(f"The database's folder {self.path.parent} does not exist; create it first.")
 
     @contextlib.contextmanager
     def _connect(self) -> Iterator[Database]:

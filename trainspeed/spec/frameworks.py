@@ -88,7 +88,7 @@ FRAMEWORKS = {
         modules=("jax", "jaxlib", "torchax"),
         install="in a new environment, pip install torch==2.11.0 torchvision==0.26.0 torchax==0.0.13 jax "
         "('jax[cuda13]' for a GPU), and name its interpreter with --python",
-        models="the registry's torchvision models",
+        models="the registry's image classifiers from torchvision",
         runs=_is_torchvisions,
         precisions=(STOCK.name, FP32.name, TF32.name, BF16.name),
         switches=("compile",),

@@ -42,7 +42,8 @@ def main(args: argparse.Namespace) -> int:
             say(f"{report.path} names no device for {count(unnamed, 'run')}, which are `unknown` and unranked.")
             say("To name it: `forget --device unknown`, then import again with --device.")
     for name, flag in FLAGS.items():
-        if (flag.is_outlier or name == "implausible") and (flagged := sum(name in run.flags for run in added)):
+        is_doubt = flag.is_outlier or name in ("implausible", "batch_uncertain")
+        if is_doubt and (flagged := sum(name in run.flags for run in added)):
             say(f"Flagged {count(flagged, 'run')} `{name}`: {flag.meaning}.")
     if args.json:
         for run in added:

@@ -7,10 +7,11 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from trainspeed import paths
 from trainspeed.cli import options
 from trainspeed.errors import InputError
 from trainspeed.jobs.launch import ranks
-from trainspeed.jobs.sweeps import suite, sweep
+from trainspeed.jobs.sweeps import sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_parallel(parser)
     options.add_timing(parser)
     group = parser.add_argument_group("sweeps and diagnosis")
-    suites = ", ".join(suite.built_in())
+    suites = ", ".join(paths.built_in_suites())
     group.add_argument("--suite", metavar="NAME", help=f"{suites}, or a TOML file; other options override it")
     group.add_argument("--resume", action="store_true", help="skip the cases that this machine has done")
     group.add_argument("--dry-run", action="store_true", help="list the cases, and run none")

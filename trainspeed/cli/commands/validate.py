@@ -33,6 +33,8 @@ def main(args: argparse.Namespace) -> int:
 
     tracked = [paths.SHIPPED / "results" / source for source in TRACKED_SOURCES]
     files = _files(args.paths or [folder for folder in tracked if folder.exists()])
+    if args.paths and not files:
+        raise InputError(f"There are no files in {', '.join(map(str, args.paths))}.")
     verdicts = {paths.shown(file): validation.file_problems(file) for file in files}
     scope = count(len(files), "run file")
     if not args.paths:

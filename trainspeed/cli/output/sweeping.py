@@ -126,7 +126,7 @@ class Sweep:
             for name, text in advice.warnings(run):
                 first.setdefault(name, f"{name}, as in {run.model} {labels.shape(run.row())}: {text}")
         terminal.print_pairs((("Warning", text) for text in first.values()), "yellow")
-        own = {run.id for run in runs}
+        own = {run.id for run in runs} | {row["id"] for row in self.earlier}
         if places := list(sweep_table.placement([(run, self.outcome.nearest(run, own)) for run in runs])):
             terminal.say()
             terminal.print_table(["Against", "Yours is", "Range", "Cases", ""], places, range(1, 4))

@@ -17,15 +17,9 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-BUILT_IN = paths.PACKAGE / "suites"
-
-
-def built_in() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
-
 
 def _find(name: str) -> Path:
-    names = built_in()
+    names = paths.built_in_suites()
     if name not in names and not Path(name).is_file():
         raise InputError(f"--suite takes a TOML file or one of {', '.join(names)}; there is no {name!r}.")
     return names.get(name) or Path(name)

@@ -74,6 +74,11 @@ def _doubts(pool: Pool) -> list[str]:
     return [flag for flag in FLAGS if FLAGS[flag].is_outlier and any(flag in row["flags"] for row in pool.rows)]
 
 
+def _host_mark(pool: Pool) -> str:
+    """Other tools do not say what limited them, so for their figures it is a guess."""
+    return "host-bound" if pool.key.method == OWN_METHOD else "host-bound?"
+
+
 def _bar(pool: Pool, label: str, base: Pool | None) -> Bar:
     unit = base.throughput if base else 1.0
     words = [units.ratio(pool.throughput / unit) if base else units.number(pool.throughput)]
@@ -84,7 +89,7 @@ def _bar(pool: Pool, label: str, base: Pool | None) -> Bar:
     if len(pool.rows) > 1:
         words.append(f"({len(pool.rows)} runs)")
     if is_host_bound(pool.row):
-        words.append("host-bound" if pool.key.method == OWN_METHOD else "host-bound?")
+        words.append(_host_mark(pool))
     words += [*_doubts(pool), *(["yours"] if pool.latest_local else [])]
     low, high = (end / unit for end in pool.spread)
     return Bar(
@@ -150,7 +155,7 @@ def chart(pools: Sequence[Pool], filtered: bool, baseline: str | None = None, ev
             notes += [f"{title}, {bar.label}, is {flag}: {FLAGS[flag].meaning}." for flag in _doubts(pool)]
             spread = " to ".join(map(units.number, pool.range)) if len(pool.rows) > 1 else ""
             ratio = [units.ratio(bar.value)] if base_key else []
-            mark = "host-bound" if bar.is_faint else ""
+            mark = _host_mark(pool) if bar.is_faint else ""
             cells.append([bar.label, units.number(pool.throughput), spread, str(len(pool.rows)), *ratio, mark])
     shown = [pool for members in chosen for pool in members]
     shown_ids = set(map(id, shown))
@@ -159,7 +164,7 @@ def chart(pools: Sequence[Pool], filtered: bool, baseline: str | None = None, ev
         notes.append(f"Left out {units.count(len(hidden), 'result')}, of {models}. Choose with -m, -s or --device.")
     footnote = "Longer is faster. A line spans the pooled runs, or a single run's 95% interval."
     if any(is_host_bound(pool.row) for pool in shown):
-        footnote += " A faint bar measures the host's CPU, not the card; with ?, it may."
+        footnote += " A faint bar measures the host's CPU, not the card. A ? marks a guess."
     if len(shown) < len(pools):
         footnote += f" {len(shown)} of {len(pools)} results shown."
     if not every_result:

@@ -54,7 +54,8 @@ def _same_card(run: Run, pools: list[Pool], speed: float) -> Iterator[tuple[str,
     off = speed / low - 1 if speed < low else max(0.0, speed / high - 1)
     verdict = "in line" if abs(off) <= FAR_OFF else f"{abs(off):.0%} {'slower' if off < 0 else 'faster'}"
     notes = {_differences(run, pool) for pool in pools}
-    note = notes.pop() if len(notes) == 1 else " (several versions or methods)"
+    batch = "" if pools[0].key.batch_size == run.batch_size else f"batch {pools[0].key.batch_size}, "
+    note = notes.pop() if len(notes) == 1 else f" ({batch}several versions or methods)"
     yield "Same device", f"{known} {units.rate([units.in_tokens(run.row())])} in {runs}{note}; yours is {verdict}"
     if abs(off) > FAR_OFF:
         yield "Likely cause", _causes(run, pools, off < 0)

@@ -18,7 +18,7 @@ STOP_REASONS = {
     "max_time": "stopped at --max-time",
     "steps": "set by --steps",
     "duration": "set by --duration",
-    "interrupted": "cut short by Ctrl-C",
+    "interrupted": "cut short by Ctrl-C or a signal",
 }
 ENDINGS_OF_A_SCRIPT = {
     "script": "until the training ended",

@@ -142,8 +142,10 @@ class ModelFile:
         except (Exception, SystemExit) as error:
             if isinstance(error, InputError) or faults.is_out_of_memory(error):
                 raise
+            is_missing = isinstance(error, ModuleNotFoundError)
+            remedy = "Install that module, or put its folder in PYTHONPATH" if is_missing else "Fix the file"
             raise InputError(
-                f"{self.ref.name} {what}: {self.explain(error)}. Fix the file; --debug shows the traceback."
+                f"{self.ref.name} {what}: {self.explain(error)}. {remedy}; --debug shows the traceback."
             ) from error
 
     def _construct(self, size: int, num_classes: int, device: torch.device, dtype: str | None) -> Any:

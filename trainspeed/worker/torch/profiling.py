@@ -7,11 +7,11 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterable
-from itertools import pairwise
 from statistics import median
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
@@ -81,19 +81,22 @@ def _phases(trainer: Trainer, steps: int) -> list[float]:
         trainer.synchronize()
         return time.perf_counter()
 
+    def timed_backward(loss: Tensor) -> None:
+        started = now()
+        step.backward_pass(loss)
+        backward_times.append(now() - started)
+
     step.run = step.uncaptured  # which frees a graph's memory
     for _ in range(steps + 1):
-        marks = [now()]
+        started, backward_times = now(), list[float]()
         if step.has_phases:
-            loss = step.forward_pass()
-            marks.append(now())
-            step.backward_pass(loss)
-            marks.append(now())
+            step.gradients(timed_backward)
+            before_update = now()
             step.update()
+            laps.append([before_update - started - sum(backward_times), sum(backward_times), now() - before_update])
         else:
             step.run()
-        marks.append(now())
-        laps.append([end - start for start, end in pairwise(marks)])
+            laps.append([now() - started])
     return [median(times) for times in zip(*laps[1:], strict=True)]
 
 

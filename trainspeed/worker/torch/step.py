@@ -139,18 +139,18 @@ class Step:
         return loss.detach()
 
     def _train(self) -> Tensor:
-        loss = self.forward_pass()
-        self.backward_pass(loss)
+        loss = self.gradients(self.backward_pass)
         self.update()
         return loss.detach()
 
-    def forward_pass(self) -> Tensor:
-        """With accumulation, this includes the backward passes of all batches but the last."""
+    def gradients(self, backward_pass: Callable[[Tensor], None]) -> Tensor:
+        """Both passes over each of a step's batches. Returns the last loss."""
         self._clear_gradients()
         for _ in range((self.layout.accumulation or 1) - 1):
             with self.unshared():
-                self.backward_pass(self._batch_loss())
-        return self._batch_loss()
+                backward_pass(self._batch_loss())
+        backward_pass(loss := self._batch_loss())
+        return loss
 
     def _clear_gradients(self) -> None:
         for optimizer in self.optimizers:
