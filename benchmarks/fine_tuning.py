@@ -34,6 +34,8 @@ QLORA = LORA | {"weight_dtype": "nf4"}
 SMALL = [QLORA | {"model": "Llama_8B", "input_size": 1024, "fast": True}, LORA | {"model": "SDXL"}]
 FITTED = [{"model": "Llama_3B", "lora": 16}, {"model": "Qwen3_4B", "lora": 16}, {"model": "SDXL", "lora": 16}]
 LIMITS = (8, 12, 16, 24)
+# In each turn of each side. Python's full collection slows about one step in four, so a single step will not do.
+LOOP_STEPS = 8
 # Runs of these are in the database by now. For another blind test, put cases here that it does not have.
 UNSEEN = [
     {"model": "Llama_3B", "lora": 64, "batch_size": 2, "input_size": 2048},
@@ -89,9 +91,11 @@ class Checks:
                 ("sdxl", LORA | {"model": "SDXL", "batch_size": 16}),
             ]
             for name, case in self.chosen(cases):
-                peer = Peer(str(ROOT / "benchmarks" / "plain_fine_tuning.py"), json.dumps(case))
+                peer = Peer(str(ROOT / "benchmarks" / "plain_fine_tuning.py"), json.dumps(case | {"steps": LOOP_STEPS}))
                 peer.speed("plain")
-                turns = [(peer.speed("plain"), self.measured(case).step_time_s) for _ in range(self.args.turns)]
+                turns = [
+                    (peer.speed("plain"), self.measured(case, LOOP_STEPS).step_time_s) for _ in range(self.args.turns)
+                ]
                 peer.close()
                 theirs, ours = (1000 * median(times) for times in zip(*turns, strict=True))
                 figure = f"{ours:.1f} ms against {theirs:.1f}, {ours / theirs - 1:+.1%}, in turns of {turns}"

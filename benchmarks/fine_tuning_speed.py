@@ -65,9 +65,9 @@ class Match:
         return [form for form in self.times if not (self.is_llama and "autocast" in form)]
 
     def our_turn(self) -> float:
-        session = self.starting.result()
-        steps = math.ceil(SECONDS_A_TURN / session.sampler.warmup[-1].step_time_s)
-        return session.worker.call(protocol.TimeBlock(steps)).seconds / steps
+        worker = self.starting.result().worker
+        steps = math.ceil(SECONDS_A_TURN / worker.call(protocol.TimeBlock(1)).seconds)
+        return worker.call(protocol.TimeBlock(steps)).seconds / steps
 
     def play(self, rounds: int, db: str | None) -> None:
         ours, forms = [], list(self.times)

@@ -95,14 +95,15 @@ class Loop:
         torch._dynamo.config.recompile_limit = 32
         self.compiled = {block: torch.compile(block._call_impl, dynamic=False) for block in blocks}
         self.forms_met: set[str] = set()
+        self.fewest_steps = case.get("steps", 1)
 
-    def _seconds_per_step(self, form: str, seconds: float) -> float:
+    def _seconds_per_step(self, form: str, seconds: float, fewest_steps: int) -> float:
         import torch
 
         synchronize = getattr(torch, self.device.type).synchronize
         synchronize()
         started, steps = time.perf_counter(), 0
-        while not steps or time.perf_counter() - started < seconds:
+        while steps < fewest_steps or time.perf_counter() - started < seconds:
             self.optimizer.zero_grad()
             with torch.autocast(self.device.type, torch.bfloat16, enabled="autocast" in form):
                 loss = self.loss()
@@ -127,9 +128,9 @@ class Loop:
         for block, compiled in self.compiled.items():
             block._compiled_call_impl = compiled if "blocks" in form else None
         try:
-            seconds = self._seconds_per_step(form, 0)  # It also takes its memory back from the driver.
+            seconds = self._seconds_per_step(form, 0, 1)  # It also takes its memory back from the driver.
             if not is_first:
-                seconds = self._seconds_per_step(form, SECONDS_A_TURN)
+                seconds = self._seconds_per_step(form, SECONDS_A_TURN, self.fewest_steps)
         except torch.OutOfMemoryError:
             seconds = math.inf
         torch.cuda.empty_cache()  # to make room for our side
