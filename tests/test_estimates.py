@@ -149,6 +149,18 @@ def test_a_card_without_bf16_is_refused_with_an_option_that_works(ask, case):
     assert ask(f"{case} --on T4 {option}").row
 
 
+@pytest.mark.slow
+def test_fit_runs_a_4_bit_config_in_fp16_on_a_card_without_bf16(ask, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    packed = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    packed |= {"bnb_4bit_compute_dtype": "bfloat16", "bnb_4bit_use_double_quant": True}
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    pytest.importorskip("transformers").LlamaConfig(**sizes, quantization_config=packed).save_pretrained(tmp_path / "m")
+    case = f"-m {(tmp_path / 'm').as_posix()} --lora 4 -s 32 --on T4"
+    assert "use --precision fp16" in ask(case).error
+    assert ask(f"{case} --fit").row["chosen"]["precision"] == "fp16"
+
+
 def test_several_cards_get_their_memory_and_no_speed(ask):
     one, ddp, fsdp = (
         ask(f"-m Llama_8B --checkpointing -s 512 --on H100 {more}").row

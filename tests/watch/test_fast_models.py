@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from trainspeed.machine import Device
 from trainspeed.worker.watch.fast import fusing, obstacles, remaining, turns
 from trainspeed.worker.watch.fast.model import NONE, Model
 from trainspeed.worker.watch.fast.speeder import Speeder
@@ -52,7 +53,7 @@ def sped(net, *changes):
         asks_for_gradients=False,
         keeps_graphs=False,
         safely=lambda action, *arguments: action(*arguments),
-        device=SimpleNamespace(half="bf16"),
+        device=Device(half="bf16"),
     )
     model = Model(net, speeder, id)
     for _ in range(3):

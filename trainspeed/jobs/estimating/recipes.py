@@ -40,8 +40,8 @@ class Recipes:
         """The weights' types and optimizers. Each tier changes the training more than the one before."""
         half, usual = half_of(self.card), self.usual["weight_dtype"]
         same: list[Change] = [{}]
-        if open_weights and usual == NF4 and half != BF16.name:  # Named so, they compute in the card's own type.
-            same.append({"weight_dtype": NF4})
+        if usual == NF4 and half != BF16.name and not (config.precision or config.weight_dtype):
+            same.append({"precision": half})  # Their config may ask for arithmetic that the card lacks.
         are_frozen, open_weights = config.lora or config.mode != "train", open_weights and usual != NF4
         rounded: list[Change] = []
         if open_weights and half != usual:
@@ -129,8 +129,10 @@ class Recipes:
                 needs[changed] = memory.needed(parts)
         nearest = min(needs, key=needs.__getitem__)
         even = f"even with {options} " if (options := _changes(config, nearest)) else ""
-        more = ". With more cards, each needs less" if config.strategy == "fsdp" else ""
-        return f"{even}it needs a card with about {units.memory(needs[nearest])} free{more}"
+        text = f"{even}it needs a card with about {units.memory(needs[nearest])} free"
+        if least_steady > room:
+            text += f", and over {units.memory(least_steady)} however small -s is"
+        return f"{text}. With more cards, each needs less" if config.strategy == "fsdp" else text
 
 
 def _changes(config: Config, changed: Config) -> str:

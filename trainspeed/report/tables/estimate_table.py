@@ -108,7 +108,8 @@ def _compromises(found: CardEstimate) -> Iterator[str]:
 def _details(found: CardEstimate) -> str:
     lines = [str(found.command), f"Memory: {_parts(found)}."]
     if found.fits is False:
-        lines.append(f"Nothing that --fit may choose fits, and this comes nearest: {found.remedy}.")
+        remedy = str(found.remedy)
+        lines.append(f"Nothing that --fit may choose fits, and this comes nearest. {remedy[0].upper()}{remedy[1:]}.")
     elif compromises := " and to ".join(_compromises(found)):
         lines.append(f"To fit, it had to {compromises}.")
     return "".join(f"\n  {line}" for line in lines)

@@ -140,6 +140,8 @@ def _asks_for_gradients(speeder: Speeder) -> bool:
 
 
 def _compile(model: Model, module: Any, speeder: Speeder) -> str | None:
+    if not speeder.device.has_triton:
+        return "it needs a card since Volta"
     if _asks_for_gradients(speeder):
         return ASKS_FOR_GRADIENTS
     if model.gives_cache:
