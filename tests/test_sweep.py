@@ -80,6 +80,7 @@ def test_the_published_suite_is_the_largest_published_batch_of_each_model(cli):
     assert cli("--suite", "quick", "-m", "vgg*", "-b", 8, "--dry-run").out == "VGG16 8 x 224, train, stock\n"
 
 
+@pytest.mark.slow
 def test_a_users_suite_ends_with_a_table_and_a_place_among_other_devices(cli, model_file, tmp_path):
     (tmp_path / "sub").mkdir()
     digest = registry.resolve(str(model_file(name="sub/tiny.py"))).content_hash
@@ -144,6 +145,7 @@ def test_overlapping_kernels_count_once():
     assert profiling.covered([(5, 6), (0, 3), (1, 2), (2, 4)]) == 5
 
 
+@pytest.mark.slow
 def test_a_resumed_sweep_is_not_held_against_its_own_earlier_cases(cli, model_file):
     case = ["-m", model_file(), "--device", "cpu", "--steps", 2, "--warmup", 1, "--resume"]
     cli(*case, "-b", "2,3")

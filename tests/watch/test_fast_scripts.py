@@ -86,9 +86,11 @@ def test_compiling_is_skipped_where_it_cannot_repay_and_kept_where_it_does():
         learn(torch.randn(2, 4)); update()
     print(__import__("pickle").dumps(model).count(b"trainspeed"))
     """
-    short, long = (watch("--fast", "--json", "--no-save", script(body), steps) for steps in (100, 8000))
+    # Other trials could use up a short script's steps, and which are made depends on the CPU.
+    options = ["--fast", "--json", "--no-save", "--no-bf16", "--no-fused-optimizer"]
+    short, long = (watch(*options, script(body), steps) for steps in (100, 8000))
     late_penalty = body + "if steps < 0: torch.autograd.grad(learn(1), model.parameters(), create_graph=True)"
-    assert "second derivatives" in watch("--fast", "--json", script(late_penalty), 100).row["dropped"]["compile"]
+    assert "second derivatives" in watch(*options, script(late_penalty), 100).row["dropped"]["compile"]
     assert "could not repay" in short.row["dropped"]["compile"]
     assert "compile" in long.row["kept"] and long.row["compile"] and "model.compile()" in long.row["code"]
     assert long.stdout.startswith("0\n") and long.row["speedup"] > 3 and long.row["advice"] == []

@@ -76,6 +76,7 @@ process.join()
         pytest.param("ThreadPoolExecutor().submit(fold, 10**9); time.sleep(1000)", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_steps_ends_a_script_that_waits_for_its_workers(waiting):
     done = watch("--steps", 50, "--json", script(FOLD + waiting), timeout=100)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr

@@ -14,6 +14,7 @@ from trainspeed.worker.watch import count, growth, outline
 MIB = 2**20
 
 
+@pytest.mark.slow
 def test_the_peak_is_split_and_growth_is_named_with_its_line():
     body = """
     def train(also, steps=80):
