@@ -69,11 +69,9 @@ process.join()
     "waiting",
     [
         "with context.Pool(2) as pool: pool.map(fold, [10**9] * 3)",
-        pytest.param(
-            "context.Process(target=fold, args=[10**9]).start(); context.Queue().get()", marks=pytest.mark.slow
-        ),
-        pytest.param("list(ProcessPoolExecutor(1, context).map(fold, [10**9]))", marks=pytest.mark.slow),
-        pytest.param("ThreadPoolExecutor().submit(fold, 10**9); time.sleep(1000)", marks=pytest.mark.slow),
+        "context.Process(target=fold, args=[10**9]).start(); context.Queue().get()",
+        "list(ProcessPoolExecutor(1, context).map(fold, [10**9]))",
+        "ThreadPoolExecutor().submit(fold, 10**9); time.sleep(1000)",
     ],
 )
 @pytest.mark.slow
