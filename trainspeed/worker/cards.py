@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from trainspeed.errors import InputError
 from trainspeed.machine import Device
 from trainspeed.protocol import RankPlace
@@ -41,5 +39,6 @@ def nvidia(name: str, memory_bytes: int, major: int, minor: int, processors: int
     # Before Volta, only the P100 has fast fp16. Pascal's other cards do it at a 64th of their fp32 rate.
     half = BF16.name if since_ampere else FP16.name if major == 7 or (major, minor) == (6, 0) else None
     arch = f"sm_{major}{minor}"
-    device = Device(name, "cuda", memory_bytes, arch, processors, uuid=uuid)
-    return replace(device, half=half, has_tf32=since_ampere, has_triton=major >= 7)
+    return Device(
+        name, "cuda", memory_bytes, arch, processors, half=half, has_tf32=since_ampere, uuid=uuid, has_triton=major >= 7
+    )

@@ -42,8 +42,7 @@ def main(args: argparse.Namespace) -> int:
             say(f"{report.path} names no device for {count(unnamed, 'run')}, which are `unknown` and unranked.")
             say("To name it: `forget --device unknown`, then import again with --device.")
     for name, flag in FLAGS.items():
-        is_doubt = flag.is_outlier or name in ("implausible", "batch_uncertain")
-        if is_doubt and (flagged := sum(name in run.flags for run in added)):
+        if (flag.is_outlier or not flag.is_ranked) and (flagged := sum(name in run.flags for run in added)):
             say(f"Flagged {count(flagged, 'run')} `{name}`: {flag.meaning}.")
     if args.json:
         for run in added:

@@ -75,6 +75,10 @@ def _rounding(case: ModelCase) -> float:
     return FP32.rounding if is_ieee else precision.rounding
 
 
+def _coarsest_rounding(cases: Sequence[ModelCase]) -> float:
+    return max(map(_rounding, cases))
+
+
 def _uncompiled(case: ModelCase, cases: Sequence[ModelCase], precision: Precision | None) -> protocol.FirstLoss:
     request = _request(case, cases)
     name = precision.name if precision else request.plan.recipe.precision
@@ -88,7 +92,7 @@ def _moved_by_rounding(cases: Sequence[ModelCase], precision: Precision | None) 
     """
     case = next((case for case in cases if case.config.framework == "torch"), cases[0])
     request, launcher = _uncompiled(case, cases, precision), case.launcher
-    size = precision.rounding if precision else max(map(_rounding, cases))
+    size = precision.rounding if precision else _coarsest_rounding(cases)
     with Launcher() as own:
         if case.config.framework != "torch":  # This interpreter's PyTorch stands in.
             request, launcher = replace(request, plan=replace(request.plan, layout=Layout(device="cpu"))), own
@@ -121,7 +125,7 @@ def _doubt(
     loss_moves, values_move = _moved_by_rounding(cases, precision)
     # Rounding flips about that share of the ReLUs, which moves a gradient by its root. A few draws may miss them all.
     if trains and not precision:
-        values_move = max(values_move, math.sqrt(min(BF16.rounding, max(map(_rounding, cases)))))
+        values_move = max(values_move, math.sqrt(min(BF16.rounding, _coarsest_rounding(cases))))
     if not (losses_agree or gap <= MARGIN * loss_moves):
         losses = f"{candidate.loss:.6g} and the baseline's {baseline.loss:.6g}"
         raise _mismatch(f"Its first loss is {losses}, over {100 * tolerance:g}% apart")
@@ -149,7 +153,7 @@ def judge(cases: Sequence[ModelCase], baseline: FirstStep, candidate: FirstStep)
         counts = f"{candidate.reached:,} weights and the baseline's on {baseline.reached:,}"
         raise _mismatch(f"Its first loss depends on {counts}")
     doubt = _doubt(cases, baseline, candidate)
-    if not (doubt and max(map(_rounding, cases)) > FP32.rounding and all(map(_can_run_in_fp32, cases))):
+    if not (doubt and _coarsest_rounding(cases) > FP32.rounding and all(map(_can_run_in_fp32, cases))):
         return doubt
     # In bf16, a new ResNet50's gradients are all rounding, and would hide any change to its code.
     try:

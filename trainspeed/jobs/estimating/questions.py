@@ -26,8 +26,11 @@ def machine_with(card: Card) -> Machine:
     kind = {"Apple": "mps", "Intel": "xpu"}.get(card.maker, "cuda")
     half = next((name for name in (BF16.name, FP16.name) if name in card.tflops), FP16.name if kind == "mps" else None)
     has_tf32, has_fp8 = (precision.peak in card.tflops for precision in (TF32, FP8))
-    device = Device(card.driver_name, kind, card.memory_bytes, half=half, has_tf32=has_tf32, has_fp8=has_fp8)
-    return Machine(replace(device, has_triton=card.family != "Pascal"))
+    has_triton = card.family != "Pascal"
+    device = Device(
+        card.driver_name, kind, card.memory_bytes, half=half, has_tf32=has_tf32, has_fp8=has_fp8, has_triton=has_triton
+    )
+    return Machine(device)
 
 
 def half_of(card: Card) -> str:

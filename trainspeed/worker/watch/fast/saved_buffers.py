@@ -19,7 +19,7 @@ class SavedBuffers:
             if is_dense and not buffer.is_inference() and buffer.numel() < MOST_VALUES:
                 # Its `data` keeps this shape if the script resizes it, and autograd does not see a change to that.
                 alike[buffer.dtype, buffer.device].append(buffer.data)
-        self._groups = [(buffers, [each.clone() for each in buffers]) for buffers in alike.values()]
+        self._groups = [(buffers, [torch.empty_like(each) for each in buffers]) for buffers in alike.values()]
 
     def save(self) -> None:
         for buffers, copies in self._groups:
