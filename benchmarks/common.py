@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import subprocess
 import sys
 import time
@@ -44,6 +45,39 @@ def fast_row(launcher: Any, db: str | None, **settings: Any) -> dict[str, Any]:
     if db:
         Store(db).save(run)
     return run.row()
+
+
+class OurSide:
+    """A run of ours, whose worker rests between its turns."""
+
+    def __init__(self, launcher: Any, **settings: Any) -> None:
+        from trainspeed import Config
+        from trainspeed.jobs.measuring.model_case import ModelCase
+
+        self.case = ModelCase(Config(**settings), launcher)
+        self.session = self.case.start()
+
+    def turn(self, seconds: float) -> float:
+        """The seconds of a step, from a block of about this length."""
+        from trainspeed.protocol import TimeBlock
+
+        steps = math.ceil(seconds / self.session.worker.call(TimeBlock(1)).seconds)
+        return self.session.worker.call(TimeBlock(steps)).seconds / steps
+
+    def run(self, db: str | None) -> Any:
+        """Times it once more, as the command does. It can take no turn after that."""
+        from trainspeed.results.store import Store
+
+        self.session.sample()
+        self.session.finish()
+        self.session.diagnose()
+        run = self.case.run([self.session])
+        if db:
+            Store(db).save(run)
+        return run
+
+    def close(self) -> None:
+        self.session.close()
 
 
 class Peer:

@@ -14,10 +14,11 @@ import argparse
 import json
 import sys
 import tempfile
+from contextlib import closing
 from statistics import median
 from typing import Any
 
-from common import ROOT, Peer, verdict
+from common import ROOT, OurSide, Peer, verdict
 from plain_fine_tuning import LLAMA_8B
 
 import trainspeed
@@ -27,6 +28,7 @@ from trainspeed.jobs.measuring.model_case import measure
 from trainspeed.record import Run
 from trainspeed.results.store import Store
 from trainspeed.spec import command, registry
+from trainspeed.summary import step_time
 
 GIB = 2**30
 LORA = {"lora": 16, "checkpointing": True, "batch_size": 1}
@@ -35,7 +37,7 @@ SMALL = [QLORA | {"model": "Llama_8B", "input_size": 1024, "fast": True}, LORA |
 FITTED = [{"model": "Llama_3B", "lora": 16}, {"model": "Qwen3_4B", "lora": 16}, {"model": "SDXL", "lora": 16}]
 LIMITS = (8, 12, 16, 24)
 # In each turn of each side. Python's full collection slows about one step in four, so a single step will not do.
-LOOP_STEPS = 8
+LOOP_STEPS = 3
 # Runs of these are in the database by now. For another blind test, put cases here that it does not have.
 UNSEEN = [
     {"model": "Llama_3B", "lora": 64, "batch_size": 2, "input_size": 2048},
@@ -60,8 +62,8 @@ class Checks:
     def chosen(self, cases: list[Any]) -> list[Any]:
         return [cases[int(index)] for index in self.args.only.split(",")] if self.args.only else cases
 
-    def measured(self, case: dict[str, Any], steps: int = 4) -> Run:
-        run = measure(config := Config(**case, warmup=2, steps=steps), self.launcher)
+    def measured(self, case: dict[str, Any]) -> Run:
+        run = measure(config := Config(**case, warmup=2, steps=4), self.launcher)
         if self.args.db and config.model in registry.registered():
             Store(self.args.db).save(run)
         return run
@@ -91,15 +93,22 @@ class Checks:
                 ("sdxl", LORA | {"model": "SDXL", "batch_size": 16}),
             ]
             for name, case in self.chosen(cases):
-                peer = Peer(str(ROOT / "benchmarks" / "plain_fine_tuning.py"), json.dumps(case | {"steps": LOOP_STEPS}))
-                peer.speed("plain")
-                turns = [
-                    (peer.speed("plain"), self.measured(case, LOOP_STEPS).step_time_s) for _ in range(self.args.turns)
-                ]
-                peer.close()
-                theirs, ours = (1000 * median(times) for times in zip(*turns, strict=True))
-                figure = f"{ours:.1f} ms against {theirs:.1f}, {ours / theirs - 1:+.1%}, in turns of {turns}"
-                verdict(name, figure, "2%", abs(ours / theirs - 1) <= 0.02)
+                script = str(ROOT / "benchmarks" / "plain_fine_tuning.py")
+                peer = Peer(script, json.dumps(case | {"steps": LOOP_STEPS}))
+                with closing(peer), closing(OurSide(self.launcher, **case, warmup=2)) as side:
+                    peer.speed("plain")
+                    self.take_turns(name, side, peer)
+
+    def take_turns(self, name: str, side: OurSide, peer: Peer) -> None:
+        """Our figure is found as in any run. Neither side has autocast, so both compute their adapters in fp32."""
+        sampler, turns = side.session.sampler, []
+        for _ in range(self.args.turns):
+            for _ in range(LOOP_STEPS):
+                sampler.take()
+            turns.append((step_time(sampler.samples[-LOOP_STEPS:]).value, peer.speed("plain")))
+        ours, theirs = (1000 * median(times) for times in zip(*turns, strict=True))
+        figure = f"{ours:.1f} ms against {theirs:.1f}, {ours / theirs - 1:+.1%}, in turns of {turns}"
+        verdict(name, figure, "2%", abs(ours / theirs - 1) <= 0.02)
 
     def unseen(self) -> None:
         cases, errors, held, memory = self.chosen(UNSEEN), [], 0, []

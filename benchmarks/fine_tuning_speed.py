@@ -17,14 +17,13 @@ from contextlib import ExitStack, closing
 from statistics import median
 from typing import Any, NamedTuple
 
-from common import ROOT, Peer, verdict
+from common import ROOT, OurSide, Peer, verdict
 from plain_fine_tuning import SECONDS_A_TURN
 
-from trainspeed import Config, protocol
+from trainspeed import Config
 from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.measuring.model_case import ModelCase
 from trainspeed.jobs.tune.equivalence import Referee
-from trainspeed.results.store import Store
 
 GIB, FAR_BEHIND = 2**30, 1.15
 LORA = {"lora": 16, "checkpointing": True, "fast": True}
@@ -55,24 +54,18 @@ class Match:
         self.is_llama = self.bars.case["model"] == LLAMA["model"]
         script = str(ROOT / "benchmarks" / "plain_fine_tuning.py")
         self.peer = stack.enter_context(closing(Peer(script, json.dumps(self.bars.case))))
-        self.case = ModelCase(Config(**self.bars.case, steps=4, warmup=2), stack.enter_context(Launcher()))
         self.times: dict[str, list[float]] = {"blocks, autocast": [], "blocks": [], "plain": []}
-        self.starting = pool.submit(self.case.start)
+        self.starting = pool.submit(OurSide, stack.enter_context(Launcher()), **self.bars.case, steps=6, warmup=2)
         self.compiling = pool.submit(lambda: [self.peer.speed(form) for form in self.times])
 
     def counted(self) -> list[str]:
         """The language models' bars were set against loops without autocast, whose adapters compute in fp32."""
         return [form for form in self.times if not (self.is_llama and "autocast" in form)]
 
-    def our_turn(self) -> float:
-        worker = self.starting.result().worker
-        steps = math.ceil(SECONDS_A_TURN / worker.call(protocol.TimeBlock(1)).seconds)
-        return worker.call(protocol.TimeBlock(steps)).seconds / steps
-
     def play(self, rounds: int, db: str | None) -> None:
         ours, forms = [], list(self.times)
         for _ in range(rounds):
-            ours.append(self.our_turn())
+            ours.append(self.starting.result().turn(SECONDS_A_TURN))
             for form in forms:
                 self.times[form].append(self.peer.speed(form))
             best = min(self.times[form][0] for form in self.counted())
@@ -81,14 +74,8 @@ class Match:
             self.peer.speed("Liger")
             self.times["Liger"] = [self.peer.speed("Liger")]
         self.peer.close()
-        with closing(self.starting.result()) as session:
-            session.sample()
-            session.finish()
-            session.diagnose()
-        run = self.case.run([session])
-        if db:
-            Store(db).save(run)
-        self.report(median(ours), run)
+        with closing(self.starting.result()) as side:
+            self.report(median(ours), side.run(db))
 
     def report(self, ours: float, run: Any) -> None:
         theirs = {form: median(times) for form, times in self.times.items()}

@@ -11,14 +11,12 @@ from __future__ import annotations
 import argparse
 import functools
 import runpy
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import islice
 from statistics import geometric_mean, median
 from typing import Any
 
-from common import Peer, fast_row, serve, verdict
+from common import OurSide, Peer, serve, verdict
 
 from trainspeed.jobs.launch.launcher import Launcher
 
@@ -40,18 +38,16 @@ UNTUNED = {
     "EfficientNetV2_s": "efficientnetv2_s",
 }
 UNTUNED_CASES = tuple(f"{model}:128" for model in UNTUNED)
-MODES = ("default", "reduce-overhead")
+MODES: tuple[str, ...] = ("default", "reduce-overhead")
 FAMILIES = ("ConvNeXt_t:128", "Swin_t:128", "EfficientNet_B0:128", "MobileNetV3_l:128")
 BARS = {"ResNet50:256": 1.25, "VIT_b_16:128": 1.15, **dict.fromkeys(FAMILIES, 1.2)}
 # More at once would not fit 80 GB.
-AT_ONCE = 6
-# Our run, timm's images/s, and its compile mode.
-Round = tuple[dict[str, Any], float, str]
+AT_ONCE, SECONDS_A_TURN = 3, 1.0
 
 
 def serve_timm(script: str, case: str) -> None:
     timm, (model, batch_size) = runpy.run_path(script), case.split(":")
-    flags = "--img-size 224 --num-classes 10 --channels-last --torchcompile --num-bench-iter 80"
+    flags = "--img-size 224 --num-classes 10 --channels-last --torchcompile --num-warm-iter 4 --num-bench-iter 30"
     options = vars(timm["parser"].parse_args([*flags.split(), "-b", batch_size]))
     del options["model"], options["amp"]
 
@@ -67,37 +63,31 @@ def start_timm(script: str, case: str) -> closing[Peer]:
     return closing(Peer(__file__, "--timm", script, "--serve", case))
 
 
-def our_row(launcher: Launcher, case: str, db: str | None, **settings: Any) -> dict[str, Any]:
+def start_ours(launcher: Launcher, case: str) -> closing[OurSide]:
     model, batch_size = case.split(":")
-    return fast_row(launcher, db, model=model, batch_size=int(batch_size), input_size=224, **settings)
+    return closing(OurSide(launcher, model=model, batch_size=int(batch_size), input_size=224, fast=True))
 
 
 def fill_caches(script: str, case: str) -> None:
-    with Launcher() as launcher:
-        our_row(launcher, case, None, steps=1)
-    with start_timm(script, case) as timm:
+    with Launcher() as launcher, start_ours(launcher, case), start_timm(script, case) as timm:
         for mode in MODES:
             timm.speed(mode)
 
 
-def rounds(launcher: Launcher, script: str, case: str, db: str | None) -> Iterator[Round]:
-    modes: tuple[str, ...] = MODES
-    with start_timm(script, case) as timm:
-        while True:
-            ours = our_row(launcher, case, db)
-            theirs, better = max((timm.speed(mode), mode) for mode in modes)
-            modes = (better,)
-            yield ours, theirs, better
-
-
-def report(case: str, results: list[Round]) -> float:
-    ours, theirs, (mode, *_) = zip(*results, strict=True)
-    speed, first_step = (median(row[column] for row in ours) for column in ("throughput", "first_step_s"))
-    ratio, bar, flags = speed / median(theirs), BARS.get(case, 1.0), {flag for row in ours for flag in row["flags"]}
-    figure = f"{speed:,.0f} images/s {sorted(flags)} against timm's {median(theirs):,.0f} ({mode}), {ratio:.3f} x"
-    verdict(f"{case} on {ours[0]['device']}", figure, f"{bar} x", ratio >= bar)
-    verdict("  first step with a warm cache", f"{first_step:.1f} s", "10 s", first_step <= 10)
-    return ratio
+def take_turns(case: str, ours: OurSide, timm: Peer, rounds: int, db: str | None) -> float:
+    """Returns how many times faster we are."""
+    modes, turns = MODES, []
+    for _ in range(rounds):
+        theirs, mode = max((timm.speed(mode), mode) for mode in modes)
+        turns.append((ours.case.config.batch_size / ours.turn(SECONDS_A_TURN), theirs))
+        modes = (mode,)
+    speed, theirs = map(median, zip(*turns, strict=True))
+    run, bar = ours.run(db), BARS.get(case, 1.0)
+    figure = f"{speed:,.0f} images/s {list(run.flags)} against timm's {theirs:,.0f} ({mode}), {speed / theirs:.3f} x"
+    verdict(f"{case} on {run.device}", figure, f"{bar} x", speed >= bar * theirs)
+    if case in BARS:
+        verdict("  first step with a warm cache", f"{run.first_step_s:.1f} s", "10 s", run.first_step_s <= 10)
+    return speed / theirs
 
 
 def main() -> None:
@@ -117,11 +107,10 @@ def main() -> None:
         args.cases = UNTUNED_CASES
     with ThreadPoolExecutor(AT_ONCE) as pool:
         list(pool.map(functools.partial(fill_caches, args.timm), args.cases))
-    with Launcher() as launcher:
-        ratios = {
-            case: report(case, list(islice(rounds(launcher, args.timm, case, args.db), args.rounds)))
-            for case in args.cases
-        }
+    ratios = {}
+    for case in args.cases:
+        with Launcher() as launcher, start_ours(launcher, case) as ours, start_timm(args.timm, case) as timm:
+            ratios[case] = take_turns(case, ours, timm, args.rounds, args.db)
     for name, cases, bar in (("four families", FAMILIES, 1.35), ("six untuned models", UNTUNED_CASES, 1.25)):
         if ratios.keys() >= set(cases):
             mean = geometric_mean(ratios[case] for case in cases)

@@ -1,10 +1,10 @@
 """What `--fast` gains by each rewrite, and whether it is as fast as in a release.
 
     python benchmarks/rewrites.py gains [NAME ...]
-    python benchmarks/rewrites.py release PATH/TO/RELEASED/CHECKOUT
+    python benchmarks/rewrites.py release PATH/TO/RELEASED/CHECKOUT [NAME ...]
 
 Each side is a process that builds the step of --fast. They compile at the same time, and then take turns on the card.
-Name a few rewrites at a time, as all would not fit there.
+Name a few rewrites or models at a time, as all would not fit there.
 `kernel_names` is not among them, as it saves time only at a start, nor `reused_memory`, which saves memory.
 """
 
@@ -23,12 +23,16 @@ from typing import Any
 
 from common import ROOT, Peer, serve, verdict
 
-TURNS, SECONDS = 5, 0.4
-RELEASE_CASES = [
-    {"model": "ResNet50", "batch_size": 256},
-    {"model": "VIT_b_16", "batch_size": 128},
-    {"model": "GPT2", "batch_size": 32},
-]
+TURNS, SECONDS = 3, 0.5
+FAMILIES = ("VIT_b_16", "ConvNeXt_t", "Swin_t", "EfficientNet_B0", "MobileNetV3_l")
+RELEASE_CASES: dict[str, dict[str, Any]] = {
+    "ResNet50": {"model": "ResNet50", "batch_size": 256},
+    **{model: {"model": model, "batch_size": 128} for model in FAMILIES},
+    "GPT2": {"model": "GPT2", "batch_size": 32},
+    "hf": {"model": "transformers' GPT-2", "batch_size": 32},
+    "Llama_1B": {"model": "Llama_1B", "batch_size": 8},
+    "fp8": {"model": "Llama_1B", "batch_size": 8, "precision": "fp8"},
+}
 LLAMA = {"model": "Llama_1B", "batch_size": 4, "set": {"layers": 4}}
 LORA = {"model": "Llama_8B", "batch_size": 2, "set": {"layers": 4}, "lora": 16, "checkpointing": True}
 # A case, and the rewrites that it should show. Those after a slash are left out on both sides.
@@ -39,7 +43,7 @@ GAIN_CASES: list[tuple[dict[str, Any], str]] = [
     ({"model": "Swin_t", "batch_size": 64}, "window_attention"),
     ({"model": "VIT_b_16", "batch_size": 32}, "self_attention class_token"),
     ({"model": "GPT2", "batch_size": 2}, "fused_loss vocabulary/fused_loss"),
-    ({"model": "transformers' GPT-2 of 2 layers", "batch_size": 8}, "causal_attention default_loss"),
+    ({"model": "transformers' GPT-2", "batch_size": 8, "set": {"n_layer": 2}}, "causal_attention default_loss"),
     (LLAMA | {"batch_size": 1}, "tied_embedding fp32_gradients"),
     (LLAMA | {"precision": "fp8"}, "float8_scales"),
     (LORA, "adapters summed_products kept_results"),
@@ -71,7 +75,7 @@ def side(checkout: str, case: dict[str, Any], without: list[str]) -> None:
         import transformers
 
         folder = case["model"] = tempfile.mkdtemp()
-        transformers.GPT2Config(n_layer=2, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0).save_pretrained(folder)
+        transformers.GPT2Config(attn_pdrop=0, resid_pdrop=0, embd_pdrop=0).save_pretrained(folder)
     config, backend = Config(**case, fast=True), Backend()
     counts = backend.inspect(inspection(config))
     plan = Planner(config.resolved_model(), backend.open(protocol.Open(config.device)), counts).decide(config)
@@ -100,16 +104,17 @@ def step_times(sides: list[Peer]) -> list[float]:
     return [median(times) for times in zip(*turns, strict=True)]
 
 
-def release(checkout: str) -> None:
-    pairs = [[started(each, case, []) for each in (ROOT, checkout)] for case in RELEASE_CASES]
+def release(checkout: str, *names: str) -> None:
+    names = names or tuple(RELEASE_CASES)
+    pairs = [[started(each, RELEASE_CASES[name], []) for each in (ROOT, checkout)] for name in names]
     breaks = [[each.speed("breaks") for each in pair] for pair in pairs]
-    for case, pair, (our_breaks, their_breaks) in zip(RELEASE_CASES, pairs, breaks, strict=True):
+    for name, pair, (our_breaks, their_breaks) in zip(names, pairs, breaks, strict=True):
         ours, theirs = step_times(pair)
         figure = f"{ours:.2f} against {theirs:.2f} ms, {ours / theirs - 1:+.2%}"
         figure += f"; graph breaks {our_breaks:.0f} against {their_breaks:.0f}"
         figure += "; {:.1f} against {:.1f} GiB".format(*(each.speed("memory") for each in pair))
         is_met = ours <= 1.02 * theirs and our_breaks <= their_breaks
-        verdict(f"{case['model']} {case['batch_size']}", figure, "within 2%, no new break", is_met)
+        verdict(name, figure, "within 2%, no new break", is_met)
 
 
 def gains(names: list[str]) -> None:
