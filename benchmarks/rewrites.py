@@ -5,7 +5,7 @@
 
 Each side is a process that builds the step of --fast. They compile at the same time, and then take turns on the card.
 Name a few rewrites or models at a time, as all would not fit there.
-`kernel_names` is not among them, as it saves time only at a start, nor `reused_memory`, which saves memory.
+`kernel_names` is not among them, as it saves time only at a start.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ GAIN_CASES: list[tuple[dict[str, Any], str]] = [
     ({"model": "transformers' GPT-2", "batch_size": 8, "set": {"n_layer": 2}}, "causal_attention default_loss"),
     (LLAMA | {"batch_size": 1}, "tied_embedding fp32_gradients"),
     (LLAMA | {"precision": "fp8"}, "float8_scales"),
-    (LORA, "adapters summed_products kept_results"),
+    (LORA, "adapters summed_products/adapted_activations kept_results adapted_activations"),
     (LORA | {"weight_dtype": "nf4"}, "four_bit"),
 ]
 

@@ -240,6 +240,8 @@ EXAMPLES = {
     "tied_embedding": LANGUAGE,
     "fp32_gradients": LANGUAGE,
     "stored_results": SEPARABLE,
-    "reused_memory": [Example("gated checkpoints", gated_pair, (4, 9, 16), **COMPILED, asks_for=("checkpointing",))],
+    "adapted_activations": [
+        Example("gated checkpoints", gated_pair, (4, 9, 16), **COMPILED, asks_for=("checkpointing",))
+    ],
     "kernel_names": SEPARABLE,
 }

@@ -41,16 +41,12 @@ def small_as_large(in_fp32=True):
             patch(kernels, "BLOCK", 64)
             patch(conditions, "is_on_ampere", lambda tensor: tensor.device.type == "cpu")
             patch(conditions, "autocast_on_ampere", _fp32_for_16_bits)
-            patch(nodes, "trains_in_bf16", lambda node: in_fp32 and _trains_in(node, torch.float32))
+            patch(nodes, "is_in_bf16", lambda node: in_fp32 and torch_private.value(node).dtype == torch.float32)
         yield
 
 
 def _fp32_for_16_bits(tensor):
     return None if tensor.is_meta or torch.is_autocast_enabled("cpu") else torch.float32
-
-
-def _trains_in(node, dtype):
-    return torch_private.value(node).dtype == dtype and torch_private.value(node).requires_grad
 
 
 def product_in_fp32(first, second, dtype):

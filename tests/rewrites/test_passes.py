@@ -21,6 +21,7 @@ from harness import (
 from helpers import ROOT, python
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn import functional
 from torch.nn.functional import cross_entropy, linear, relu, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.efficientnet import MBConv, MBConvConfig
@@ -232,36 +233,66 @@ def result_that_feeds_a_product(model, gate, value):
     return both * (model.frozen(both) + linear(both, model.frozen.weight.T))
 
 
-# Each takes two sums of products.
-GATED = {
-    "two results": lambda model, gate, value: model.frozen(gate.tanh() * value) * model.frozen(gate - value),
+def activated(activation):
+    return lambda model, gate, value: model.frozen(activation(gate) * value)
+
+
+# Each takes two sums of products. The pass takes only those in the first table.
+ACTIVATIONS = {
+    "silu": activated(functional.silu),
+    "gelu": activated(functional.gelu),
+    "gelu by tanh": activated(lambda gate: functional.gelu(gate, approximate="tanh")),
+    "sigmoid of large values": activated(lambda gate: torch.sigmoid(100 * gate)),
+    "tanh of small values": activated(lambda gate: 1e5 * torch.tanh(gate / 1e5)),
+    "two results": lambda model, gate, value: model.frozen(gate.tanh() * value) * model.frozen(2 - gate - value),
+}
+OTHER_USES = {
     "results that are joined": lambda model, gate, value: torch.stack([gate * value, gate - value]),
     "a product that is read later": lambda model, gate, value: (gate * value) @ (gate - value).mT @ gate,
     "a result that feeds a product": result_that_feeds_a_product,
     "a transposed product": lambda model, gate, value: model.frozen(gate.mT * value) * model.frozen(gate - value),
+    "a weighted sum": lambda model, gate, value: model.frozen(torch.add(gate, value, alpha=3)),
+    "a row for all": lambda model, gate, value: model.frozen(gate * value * model.frozen.bias),
+    "an unknown step": activated(torch.sin),
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", GATED)
-def test_products_are_overwritten_only_when_nothing_else_needs_them(name):
-    """With Inductor's own kernels, as only they write in place."""
-    torch.manual_seed(0)
-    model, sample = randomised(Adapters()).to(DEVICE), torch.randn(4, 16, 16, device=DEVICE)
+def gated(name):
+    use = (ACTIVATIONS | OTHER_USES)[name]
+    return lambda model, x: checkpoint(lambda x: use(model, *gate_and_value(model, x)), x, use_reentrant=False)
 
-    def run(x):
-        return checkpoint(lambda x: GATED[name](model, *gate_and_value(model, x)), x, use_reentrant=False)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "silu")) for name in ACTIVATIONS | OTHER_USES]
+)
+def test_activations_between_adapted_layers(name):
+    torch.manual_seed(0)
+    compiler = compare(randomised(Adapters()), torch.randn(5, 16, 16), gated(name))
+    assert "adapted_activations" in compiler.acted or name in OTHER_USES
+    if name == "silu" and not ON_GPU:
+        assert [module.code.count("trainspeed.activate") for module in compiler.graphs] == [1, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="on a card, the test above has Inductor too")
+@pytest.mark.parametrize(
+    "name", ["silu", "two results", "a product that is read later", "a result that feeds a product"]
+)
+def test_products_are_overwritten_only_when_nothing_else_needs_them(name):
+    """With all of Inductor, as only that writes in place."""
+    torch.manual_seed(0)
+    model, sample, run = randomised(Adapters()), torch.randn(5, 16, 16), gated(name)
 
     def trained(function):
         model.zero_grad()
-        weighed(output := function(x := sample.clone().requires_grad_())).backward()
+        weighed(output := function(model, x := sample.clone().requires_grad_())).backward()
         return {"output": output, "of input": x.grad, **gradients(model)}
 
     with small_as_large(), Compiler().watching() as compiler:
         options = trainspeed.accelerate.compiler_options(model) | {"fx_graph_cache": False}
         ours = trained(torch.compile(run, options=options))
     assert_alike(ours, trained(run))
-    assert "reused_memory" in compiler.acted or name not in ("two results", "results that are joined")
+    assert "adapted_activations" in compiler.acted or name in OTHER_USES
 
 
 @pytest.mark.skipif(ON_GPU, reason="reads the graphs, which only the CPU's harness keeps")

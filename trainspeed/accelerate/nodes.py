@@ -100,10 +100,13 @@ def is_large(node: Any) -> bool:
     return has_fixed_shape(node) and value(node).numel() >= FEWEST_VALUES and conditions.is_on_ampere(value(node))
 
 
+def is_in_bf16(node: Node) -> bool:
+    return value(node).dtype == torch.bfloat16 and conditions.is_on_ampere(value(node))
+
+
 def trains_in_bf16(node: Node) -> bool:
     """The fused operators have small values on the way, which would underflow in fp16."""
-    result = value(node)
-    return result.dtype == torch.bfloat16 and result.requires_grad and conditions.is_on_ampere(result)
+    return is_in_bf16(node) and value(node).requires_grad
 
 
 def has_only_usual_derivatives(graph: Graph) -> bool:

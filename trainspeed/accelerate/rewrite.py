@@ -85,10 +85,10 @@ _TABLE = (
     Rewrite("summed_products", BEFORE_PARTITION),
     Rewrite("kept_results", BEFORE_PARTITION),
     Rewrite("float8_scales", BEFORE_PARTITION),
+    Rewrite("adapted_activations", BEFORE_KERNELS, needs=("operators in place",)),
     Rewrite("tied_embedding", BEFORE_KERNELS),
     Rewrite("fp32_gradients", BEFORE_KERNELS),
     Rewrite("stored_results", BEFORE_KERNELS, needs=("storing rules",)),
-    Rewrite("reused_memory", BEFORE_KERNELS, needs=("reordering",)),
     Rewrite("kernel_names", BEFORE_KERNELS),
 )
 REWRITES = {rewrite.name: rewrite for rewrite in _TABLE}

@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.fx import Node
 from torch.nn.modules import module as all_modules
 from torch.nn.utils import parametrize
+from torch.utils._pytree import tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # An older PyTorch's compiler cannot trace what we check at each call.
@@ -195,7 +196,6 @@ BEFORE_KERNELS = "post_grad_custom_post_pass"
 MOST_READS = "realize_reads_threshold"
 MOST_READS_WITH_INPUTS = "realize_acc_reads_threshold"
 MOST_OPERATIONS = "realize_opcount_threshold"
-REORDERS_FOR_MEMORY = "reorder_for_peak_memory"
 
 
 def compiler_option(name: str) -> Any:
@@ -238,7 +238,7 @@ def is_plain_value(result: Any) -> bool:
 def work_out_value(node: Any) -> None:
     """Gives a new node its shape and type."""
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value)
-    with value(node.all_input_nodes[0]).fake_mode:
+    with tree_leaves(value(node.all_input_nodes[0]))[-1].fake_mode:
         node.meta["val"] = node.target(*args, **kwargs)
 
 
@@ -274,6 +274,14 @@ def is_attention(node: Node) -> bool:
     """A fused kernel's forward pass."""
     kernels = ("cudnn_attention", "flash_attention", "efficient_attention", "flash_attention_for_cpu")
     return node.op == "call_function" and node.target in [_operator(f"_scaled_dot_product_{each}") for each in kernels]
+
+
+def in_place_if_safe() -> Any:
+    """`it(operator, **operands)` gives the operator's result, and then changed copies of the operands that it changes.
+
+    Inductor leaves out each copy whose original is needed no more.
+    """
+    return import_module("torch._higher_order_ops.auto_functionalize").auto_functionalized
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
@@ -316,7 +324,7 @@ CHECKS: dict[str, Callable[[], object]] = {
     "real tensors": lambda: isinstance(with_real_tensors(), contextlib.AbstractContextManager),
     "assertions": lambda: callable(torch._assert_async) and "msg" in torch.ops.aten._assert_async.overloads(),
     "limit on reads": lambda: isinstance(compiler_option(MOST_READS), int),
-    "reordering": lambda: isinstance(compiler_option(REORDERS_FOR_MEMORY), bool),
+    "operators in place": lambda: callable(in_place_if_safe()),
     "storing rules": _has_storing_rules,
 }
 

@@ -48,7 +48,7 @@ def copied(result: Any) -> Any:
 
 
 def without_gradients(modules: Iterable[nn.Module | None]) -> list[Tensor]:
-    """Their weights that have none. The card may be waiting meanwhile, and `parameters()` takes five times as long."""
+    """Their weights that have none. The card may be waiting meanwhile, and `parameters()` takes over twice as long."""
     waiting, seen, found = list(modules), set[int](), dict[int, Tensor]()
     while waiting:
         if (layer := waiting.pop()) is not None and id(layer) not in seen:
