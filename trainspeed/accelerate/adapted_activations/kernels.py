@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ROWS, COLUMNS, WARPS = 32, 128, 4
+ROWS, COLUMNS, WARPS = 16, 256, 4
 
 
 @triton.jit
