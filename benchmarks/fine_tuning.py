@@ -15,7 +15,7 @@ import json
 import sys
 import tempfile
 from contextlib import closing
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from common import ROOT, OurSide, Peer, verdict
@@ -36,7 +36,7 @@ QLORA = LORA | {"weight_dtype": "nf4"}
 SMALL = [QLORA | {"model": "Llama_8B", "input_size": 1024, "fast": True}, LORA | {"model": "SDXL"}]
 FITTED = [{"model": "Llama_3B", "lora": 16}, {"model": "Qwen3_4B", "lora": 16}, {"model": "SDXL", "lora": 16}]
 LIMITS = (8, 12, 16, 24)
-# In each turn of each side. Python's full collection slows about one step in four, so a single step will not do.
+# In each turn of each side.
 LOOP_STEPS = 3
 # Runs of these are in the database by now. For another blind test, put cases here that it does not have.
 UNSEEN = [
@@ -105,9 +105,11 @@ class Checks:
         for _ in range(self.args.turns):
             for _ in range(LOOP_STEPS):
                 sampler.take()
-            turns.append((step_time(sampler.samples[-LOOP_STEPS:]).value, peer.speed("plain")))
-        ours, theirs = (1000 * median(times) for times in zip(*turns, strict=True))
-        figure = f"{ours:.1f} ms against {theirs:.1f}, {ours / theirs - 1:+.1%}, in turns of {turns}"
+            turns.append(peer.speed("plain"))
+        # A turn of the loop has one of Python's full collections or none, so the median of a few would be either.
+        ours, theirs = 1000 * step_time(sampler.samples).value, 1000 * fmean(turns)
+        mean = 1000 * fmean(sample.step_time_s for sample in sampler.samples)
+        figure = f"{ours:.1f} ms (mean {mean:.1f}) against {theirs:.1f}, {ours / theirs - 1:+.1%}, in turns of {turns}"
         verdict(name, figure, "2%", abs(ours / theirs - 1) <= 0.02)
 
     def unseen(self) -> None:
