@@ -40,6 +40,7 @@ GAIN_CASES: list[tuple[dict[str, Any], str]] = [
     ({"model": "ResNet18", "batch_size": 128}, "stem pooling stored_results"),
     ({"model": "ResNet50", "batch_size": 128}, "fused_batch_norm relu_gradient"),
     ({"model": "MobileNetV3_s", "batch_size": 128}, "depthwise pointwise_convolution"),
+    ({"model": "RegNetY_8GF", "batch_size": 64}, "groups"),
     ({"model": "Swin_t", "batch_size": 64}, "window_attention"),
     ({"model": "VIT_b_16", "batch_size": 32}, "self_attention class_token"),
     ({"model": "GPT2", "batch_size": 2}, "fused_loss vocabulary/fused_loss"),

@@ -204,6 +204,7 @@ EXAMPLES = {
         Example("pooling", lambda: nn.Sequential(nn.Conv2d(2, 3, 1), nn.MaxPool2d(3, 2, 1)), (2, 2, 4, 4), True)
     ],
     "depthwise": [Example("depthwise", lambda: nn.Sequential(nn.Conv2d(8, 8, 3, 2, 1, groups=8)), (2, 8, 3, 4), True)],
+    "groups": [Example("groups", lambda: nn.Sequential(nn.Conv2d(96, 96, 3, 2, 1, groups=4)), (2, 96, 3, 4), True)],
     "self_attention": [Example("attention", Attending, (2, 5, 12))],
     "window_attention": [
         Example(

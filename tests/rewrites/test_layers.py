@@ -100,6 +100,27 @@ def test_depthwise(seed):
 
 @needs_kernels
 @pytest.mark.parametrize("seed", SEEDS)
+def test_groups(seed):
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    groups, width = chance.randint(4, 5), (24, 56, 31, 112)[seed % 4]
+    size, stride, dilation = chance.choice([1, 3, (3, 1)]), chance.choice([1, 2, (1, 2)]), chance.randint(1, 2)
+    padding = "same" if stride == 1 else 2
+    layer = nn.Conv2d(groups * width, groups * width, size, stride, padding, dilation, groups, chance.random() < 0.5)
+    layer.to(memory_format=chance.choice([torch.contiguous_format, torch.channels_last]))
+    shape = (chance.randint(1, 2), groups * width, chance.randint(1, 6), chance.randint(1, 5))
+    assert_same("groups", layer, images_with_any_strides(chance, shape), autocast=chance.choice(HALVES))
+
+
+@needs_kernels
+@pytest.mark.parametrize(("groups", "width"), [(4, 32), (4, 64), (4, 40), (4, 168), (32, 4), (2, 56), (48, 1)])
+def test_groups_that_would_gain_nothing_are_left(groups, width):
+    layer = nn.Conv2d(groups * width, groups * width, 3, groups=groups, device="meta")
+    assert rewrite.named("groups").load().layers(layer) == []
+
+
+@needs_kernels
+@pytest.mark.parametrize("seed", SEEDS)
 def test_window_attention(seed, monkeypatch):
     # So that a program takes several images, and the last takes fewer.
     monkeypatch.setattr(rewrite.named("window_attention").load().kernels, "PROGRAMS", 16)
@@ -241,6 +262,8 @@ def test_float8_leaves_subclasses_and_wins_over_the_vocabulary_in_either_order()
         ("pooling", "pooling"),
         ("window_attention", "attention"),
         ("fused_loss", "reduction"),
+        ("four_bit", "elementwise"),
+        ("adapted_activations", "elementwise"),
     ],
 )
 def test_a_profile_knows_what_kind_our_kernels_are(row, kind):

@@ -69,6 +69,7 @@ _TABLE = (
     Rewrite("stem"),
     Rewrite("pooling", takes="in training, on an NVIDIA card since Ampere"),
     Rewrite("depthwise", takes=_KERNEL_CALLS),
+    Rewrite("groups", takes=_KERNEL_CALLS),
     Rewrite("self_attention", takes="with no mask and need_weights=False"),
     Rewrite("window_attention", takes=_KERNEL_CALLS),
     Rewrite("class_token"),

@@ -30,7 +30,7 @@ KINDS = {
     "optimizer": r"multi_tensor|foreach|fused_(sgd|adam)|Optimizer",
     "pooling": r"pool",
     "reduction": r"reduce|softmax|::sum|::mean|nll_loss|_losses",
-    "elementwise": r"elementwise|::(add|mul|div|clamp_min|threshold_backward|gelu|silu)",
+    "elementwise": r"elementwise|^_activate|^_unpack|::(add|mul|div|clamp_min|threshold_backward|gelu|silu)",
 }
 TOP_PER_KIND = 3
 
