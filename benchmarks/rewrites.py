@@ -42,6 +42,7 @@ GAIN_CASES: list[tuple[dict[str, Any], str]] = [
     ({"model": "MobileNetV3_s", "batch_size": 128}, "depthwise pointwise_convolution"),
     ({"model": "RegNetY_8GF", "batch_size": 64}, "groups"),
     ({"model": "Swin_t", "batch_size": 64}, "window_attention"),
+    ({"model": "MaxVIT_t", "batch_size": 64}, "window_attention"),
     ({"model": "VIT_b_16", "batch_size": 32}, "self_attention class_token"),
     ({"model": "GPT2", "batch_size": 2}, "fused_loss vocabulary/fused_loss"),
     ({"model": "transformers' GPT-2", "batch_size": 8, "set": {"n_layer": 2}}, "causal_attention default_loss"),

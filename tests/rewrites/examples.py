@@ -8,6 +8,7 @@ import torch
 import torchvision
 from torch import nn
 from torch.nn import functional
+from torchvision.models.maxvit import RelativePositionalMultiHeadAttention
 from torchvision.models.resnet import Bottleneck
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
@@ -213,6 +214,7 @@ EXAMPLES = {
             (2, 2, 4, 16),
             True,
         ),
+        Example("maxvit", lambda: nn.Sequential(RelativePositionalMultiHeadAttention(32, 16, 4)), (2, 2, 4, 32), True),
         Example("timm's swin", timms_window, (1, 4, 4, 16), True),
     ],
     "class_token": [

@@ -21,6 +21,7 @@ from harness import (
 )
 from torch import nn
 from torchvision.models import VisionTransformer
+from torchvision.models.maxvit import RelativePositionalMultiHeadAttention
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 import trainspeed
@@ -139,6 +140,17 @@ def test_window_attention(seed, monkeypatch):
     assert_same(
         "window_attention", randomised(layer), images_with_any_strides(chance, shape), autocast=chance.choice(HALVES)
     )
+
+
+@needs_kernels
+@pytest.mark.parametrize("seed", SEEDS)
+def test_maxvits_window_attention(seed):
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    heads, depth, length = chance.randint(1, 3), chance.choice([16, 32]), chance.choice([4, 49])
+    layer = randomised(RelativePositionalMultiHeadAttention(heads * depth, depth, length))
+    windows = images_with_any_strides(chance, (chance.randint(1, 2), chance.randint(1, 3), length, heads * depth))
+    assert_same("window_attention", layer, windows, autocast=chance.choice(HALVES))
 
 
 @needs_kernels
