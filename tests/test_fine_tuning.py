@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from helpers import AMPERE, OLD_CPU, VOLTA, counted, make_run, planner, trained
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainspeed
@@ -19,8 +20,9 @@ from trainspeed.machine import Device, Machine
 from trainspeed.protocol import Counts
 from trainspeed.report.text import commands, run_summary
 from trainspeed.results.store import Store
-from trainspeed.worker.torch import counting
+from trainspeed.worker.torch import counting, lora
 from trainspeed.worker.torch.model_file import ModelFile
+from trainspeed.worker.torch.trajectory import make_repeatable
 
 peft, transformers, bitsandbytes = map(pytest.importorskip, ["peft", "transformers", "bitsandbytes"])
 
@@ -332,3 +334,19 @@ def test_qlora_runs_is_tuned_and_is_compared(cli, own):
     for side, is_checked in (("checkpointing=on", True), ("weight_dtype=bf16", False)):
         result = cli("ab", *case, "--candidate", side, "--max-time", 0.01)
         assert not result.error and ("only one side's weights" not in result.err) == is_checked
+
+
+@pytest.mark.parametrize(("is_for_check", "least", "most"), [(True, 0.9, 1.1), (False, 0, 0.5)])
+def test_in_the_equivalence_check_an_adapters_first_update_is_not_rounded_away(is_for_check, least, most):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 512), nn.Linear(512, 1)).bfloat16()
+    lora.add_adapters(model, 4, None)
+    if is_for_check:
+        make_repeatable(model)
+    layer, inputs = model[0], torch.randn(256, 64).bfloat16()
+    up, down = layer.lora_B["default"].weight, layer.lora_A["default"].weight
+    with torch.no_grad():
+        before, update = layer(inputs).float(), 1e-4 * torch.randn_like(up).sign()
+        up += update
+        seen, meant = layer(inputs).float() - before, 2 * inputs.float() @ down.T @ update.T
+    assert least < (seen * meant).sum() / meant.square().sum() < most

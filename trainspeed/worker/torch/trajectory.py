@@ -20,6 +20,7 @@ UPDATES = 6  # three before a graph's capture, and three replays
 VALUES_PER_TENSOR = 256
 # Rounding moves a value by up to half of its last place, which on average is this share of the type's epsilon.
 USUAL_ERROR = 0.36
+ADAPTERS_START = 0.02
 
 
 def fill_empty_matrices(model: nn.Module) -> None:
@@ -39,12 +40,22 @@ def _end_of_branch(block: nn.Module) -> nn.Module | None:
     return None
 
 
+def _start_adapters_away_from_zero(model: nn.Module) -> None:
+    """From zero, their first updates are lost in rounding the eager model's 16-bit sums, but not in a fused sum."""
+    matrices = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight) and weight.dim() > 1]
+    if not all(weight.requires_grad for weight in matrices):
+        for seed, weight in enumerate(matrices):
+            if weight.requires_grad and not weight.any():
+                weight.detach().copy_(ADAPTERS_START * rounding.noise(weight, seed))
+
+
 def make_repeatable(model: nn.Module) -> nn.Module:
-    """Turns off dropout, and starts residual branches small.
+    """Turns off dropout, starts residual branches small, and starts adapters away from zero.
 
     As usually initialised, a deep ResNet or an EfficientNet magnifies rounding errors so much that no two runs agree.
     """
     turn_off_dropout(model)
+    _start_adapters_away_from_zero(model)
     for layer in map(_end_of_branch, model.modules()):
         if isinstance(layer, nn.BatchNorm2d) and layer.affine:
             nn.init.constant_(layer.weight, 0.02)
