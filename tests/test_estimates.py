@@ -41,10 +41,11 @@ def again(row):
 @pytest.mark.parametrize(
     ("arguments", "gib", "tokens_per_s"),
     [
-        # Measured on an H200, and not in the database.
+        # Measured on an H200, and not in this database.
         ("-m Llama_8B --lora 16 --checkpointing -b 2", 22.4, 6932),
-        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast", 18.28, 13_020),
-        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast --weight-dtype nf4", 7.73, 12_780),
+        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast", 17.96, 13_260),
+        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast --weight-dtype nf4", 7.52, 12_940),
+        ("-m Llama_8B --lora 16 -b 2 -s 4096 --fast", 50.12, 16_250),
         ("-m Llama_1B --precision bf16", None, 38_559),
     ],
 )

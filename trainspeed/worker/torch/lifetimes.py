@@ -47,6 +47,14 @@ class Lifetimes:
             index = self.blocks[index].source
         return index
 
+    def _before_casts(self, index: int) -> int:
+        """peft casts an adapter's input up, and autocast casts it down again."""
+        while self.blocks[index].is_cast and not self.blocks[index].meets_product:
+            if (source := self.blocks[index].source) is None:
+                break
+            index = source
+        return index
+
     def add(self, tensor: Tensor, grows: bool, sources: Sequence[Tensor], is_cast: bool) -> None:
         """`sources` are the inputs of its size. In a GELU that is written out, all of those have one root."""
         if (storage := tensor.untyped_storage()) not in self._indices:
@@ -71,7 +79,9 @@ class Lifetimes:
         blocks, casts = [replace(block) for block in self.blocks], dict[tuple[int, int], Block]()
         for block in blocks:
             if block.is_cast and block.meets_product and block.source is not None:
-                first = casts.setdefault((block.source, block.size), block)
+                index = self._before_casts(block.source)
+                is_round_trip = index != block.source and self.blocks[index].size == block.size
+                first = blocks[index] if is_round_trip else casts.setdefault((index, block.size), block)
                 if first is not block and first.freed > block.made:
                     first.freed, block.size = max(first.freed, block.freed), 0
         for block in reversed(blocks):
