@@ -23,7 +23,8 @@ from typing import Any
 
 from common import ROOT, Peer, serve, verdict
 
-TURNS, SECONDS = 3, 0.5
+# A card at its power limit changes its clock from one long step to the next.
+TURNS, SECONDS, FEWEST_STEPS = 5, 0.4, 5
 FAMILIES = ("VIT_b_16", "ConvNeXt_t", "Swin_t", "EfficientNet_B0", "MobileNetV3_l")
 RELEASE_CASES: dict[str, dict[str, Any]] = {
     "ResNet50": {"model": "ResNet50", "batch_size": 256},
@@ -91,7 +92,7 @@ def side(checkout: str, case: dict[str, Any], without: list[str]) -> None:
             return torch.cuda.max_memory_allocated() / 2**30
         if request == "start":
             return backend.trainer.first_step_s
-        steps = max(1, round(SECONDS * 3 / backend.trainer.block(3).seconds))
+        steps = max(FEWEST_STEPS, round(SECONDS * 3 / backend.trainer.block(3).seconds))
         return 1000 * backend.trainer.block(steps).seconds / steps
 
     serve(answer)
