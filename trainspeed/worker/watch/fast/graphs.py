@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 # Each call that has not had its backward pass holds memory of its own.
@@ -45,19 +45,6 @@ def before_call() -> None:
 def copied(result: Any) -> Any:
     OPEN_CALLS.add(call := _OpenCall())
     return tree_map_only(Tensor, lambda each: _Copy.apply(each, call), result)
-
-
-def without_gradients(modules: Iterable[nn.Module | None]) -> list[Tensor]:
-    """Their weights that have none. The card may be waiting meanwhile, and `parameters()` takes over twice as long."""
-    waiting, seen, found = list(modules), set[int](), dict[int, Tensor]()
-    while waiting:
-        if (layer := waiting.pop()) is not None and id(layer) not in seen:
-            seen.add(id(layer))
-            waiting += layer._modules.values()
-            for weight in layer._parameters.values():
-                if weight is not None and weight.grad is None:
-                    found[id(weight)] = weight
-    return list(found.values())
 
 
 def copy_gradients(weights: Iterable[Tensor]) -> None:

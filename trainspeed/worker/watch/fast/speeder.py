@@ -170,8 +170,8 @@ class Speeder:
         self.asks_for_gradients |= makes_graph or not accumulates
         self.keeps_graphs |= keeps_graph
         ways = {model: model.latest_way for model in self.models.values() if model.latest_way}
-        graphed = (model.module() for model, way in ways.items() if "cuda_graph" in way.changes)
-        without_gradients = graphs.without_gradients(graphed)
+        graphed = (model for model, way in ways.items() if "cuda_graph" in way.changes)
+        without_gradients = [each for each in _weights(graphed) if each.grad is None]
         with self.acting(), contextlib.ExitStack() as stack:
             for way in ways.values():
                 stack.enter_context(way.surroundings())
