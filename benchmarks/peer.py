@@ -42,7 +42,8 @@ MODES: tuple[str, ...] = ("default", "reduce-overhead")
 FAMILIES = ("ConvNeXt_t:128", "Swin_t:128", "EfficientNet_B0:128", "MobileNetV3_l:128")
 BARS = {"ResNet50:256": 1.25, "VIT_b_16:128": 1.15, **dict.fromkeys(FAMILIES, 1.2)}
 # More at once would not fit 80 GB.
-AT_ONCE, SECONDS_A_TURN = 3, 1.0
+AT_ONCE = 3
+SECONDS_A_TURN = 1.0
 
 
 def serve_timm(script: str, case: str) -> None:

@@ -50,11 +50,7 @@ def _before_casts(input: Any, dtype: torch.dtype) -> Node:
 
 def _only_reads(node: Node) -> bool:
     takes_only_packed_weights = all(getattr(value(each), "dtype", None) == torch.uint8 for each in node.all_input_nodes)
-    return (
-        takes_only_packed_weights
-        or is_call_of(node, *READERS)
-        or getattr(node.target, "namespace", None) == "trainspeed"
-    )
+    return takes_only_packed_weights or is_call_of(node, *READERS) or nodes.is_ours(node)
 
 
 def _is_only_read(source: Node) -> bool:

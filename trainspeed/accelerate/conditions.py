@@ -27,6 +27,9 @@ class Known(NamedTuple):
     uses: str | None = None
 
 
+CONVOLUTION = {"torch.nn.modules.conv.Conv2d": Known(torch_private.CONVOLUTION_METHODS)}
+
+
 @torch_private.constant_when_compiled
 def full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"

@@ -10,10 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainspeed.accelerate import conditions, torch_private
+from trainspeed.accelerate import conditions
 from trainspeed.accelerate.images import laid_out_like
 
-KNOWN = {"torch.nn.modules.conv.Conv2d": conditions.Known(torch_private.CONVOLUTION_METHODS)}
 FAST_WIDTHS, FEWEST_GROUPS = (32, 64, 128), 4
 
 
@@ -32,7 +31,7 @@ def layers(model: nn.Module) -> list[nn.Module]:
 
 
 def obstacle(layer: Any) -> str | None:
-    if reason := conditions.why_unknown(layer, KNOWN):
+    if reason := conditions.why_unknown(layer, conditions.CONVOLUTION):
         return reason
     return None if layer.padding_mode == "zeros" else "has padding other than zeros"
 

@@ -65,6 +65,11 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False)
 
 
+def is_ours(node: Node) -> bool:
+    """A call of one of our own operators."""
+    return getattr(node.target, "namespace", None) == "trainspeed"
+
+
 def is_pointwise(node: Node) -> bool:
     return node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
 

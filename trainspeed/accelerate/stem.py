@@ -12,10 +12,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainspeed.accelerate import conditions, torch_private
+from trainspeed.accelerate import conditions
 from trainspeed.accelerate.images import laid_out_like
 
-KNOWN = {"torch.nn.modules.conv.Conv2d": conditions.Known(torch_private.CONVOLUTION_METHODS)}
 MOST_CHANNELS = 4
 
 
@@ -29,7 +28,7 @@ def _is_square(pair: Any) -> bool:
 
 
 def obstacle(layer: Any) -> str | None:
-    if reason := conditions.why_unknown(layer, KNOWN):
+    if reason := conditions.why_unknown(layer, conditions.CONVOLUTION):
         return reason
     if not (layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"):
         return "has groups, dilation, or padding other than zeros"

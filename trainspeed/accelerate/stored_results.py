@@ -33,7 +33,7 @@ def options(model: nn.Module) -> dict[str, int]:
 
 
 def _reads_from_memory(node: Node) -> bool:
-    return nodes.is_call_of(node, *PRODUCTS) or getattr(node.target, "namespace", None) == "trainspeed"
+    return nodes.is_call_of(node, *PRODUCTS) or nodes.is_ours(node)
 
 
 def apply(graph: Graph) -> None:

@@ -26,7 +26,7 @@ STEPS |= {getattr(aten, name).default: name for name in ("reciprocal", "neg", "e
 PRODUCTS = (SUM, aten.mm.default, aten.addmm.default)
 KEEP_VALUES = (aten.reshape.default, CAST)
 # A thicker product is left to cuBLAS.
-HIGHEST_RANK = 64
+THICKEST = 64
 
 
 def _is_elementwise(node: Node) -> bool:
@@ -60,14 +60,12 @@ def _is_known(node: Node) -> bool:
 
 def _reads_it_as_stored(node: Node) -> bool:
     """Inductor could have made any other reader a part of this pass."""
-    if nodes.is_view(node):
-        return all(map(_reads_it_as_stored, node.users))
-    return is_call_of(node, *PRODUCTS) or getattr(node.target, "namespace", "") == "trainspeed"
+    return is_call_of(node, *PRODUCTS) or nodes.is_ours(node)
 
 
 def _has_thin_part(product: Any) -> bool:
     rights = product.args[1] if is_call_of(product, SUM) else []
-    return len(rights) > 1 and nodes.has_fixed_shape(rights[0]) and len(value(rights[0])) <= HIGHEST_RANK
+    return len(rights) > 1 and nodes.has_fixed_shape(rights[0]) and len(value(rights[0])) <= THICKEST
 
 
 def _program(inputs: list[Node], group: list[Node]) -> tuple[list[Any], list[Any], dict[Any, int]]:
@@ -107,14 +105,13 @@ def _apply_to(graph: Graph, group: set[Node], first: Node) -> None:
     products.sort(key=_has_thin_part, reverse=True)
     given, results = graph.find_nodes(op="placeholder"), sorted(n for n in group if not group.issuperset(n.users))
     inputs = products + [each for each in read if each in given]
-    readers = {result: [user for user in result.users if user not in group] for result in results}
     if not (
         len(inputs) == len(read)
         and all(map(_is_known, group))
         and all(_is_like(node, first) for node in (*read, *group))
         and nodes.have_one_form(first, *products)
         and all(value(result).dtype == value(first).dtype for result in results)
-        and all(_reads_it_as_stored(reader) for result in results for reader in readers[result])
+        and all(user in group or _reads_it_as_stored(user) for result in results for user in nodes.users(result))
     ):
         return
     numbers, steps, places = _program(inputs, sorted(group))
@@ -133,8 +130,7 @@ def _apply_to(graph: Graph, group: set[Node], first: Node) -> None:
         written = [nodes.call(graph, operator.getitem, changed, index) for index in range(len(stored))]
         for result in results:
             new = nodes.call(graph, aten.reshape.default, written[stored.index(places[result])], value(result).shape)
-            for reader in readers[result]:
-                reader.replace_input_with(result, new)
+            result.replace_all_uses_with(new)
     for node in later:
         place.prepend(node)
     for node in sorted(group, reverse=True):

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainspeed.accelerate import conditions, torch_private
+from trainspeed.accelerate import conditions
 from trainspeed.accelerate.depthwise import kernels
 from trainspeed.accelerate.images import laid_out_like
-
-KNOWN = {"torch.nn.modules.conv.Conv2d": conditions.Known(torch_private.CONVOLUTION_METHODS)}
 
 
 def layers(model: nn.Module) -> list[nn.Module]:
@@ -20,7 +18,7 @@ def layers(model: nn.Module) -> list[nn.Module]:
 
 
 def obstacle(layer: Any) -> str | None:
-    if reason := conditions.why_unknown(layer, KNOWN):
+    if reason := conditions.why_unknown(layer, conditions.CONVOLUTION):
         return reason
     if layer.kernel_size not in ((3, 3), (5, 5), (7, 7)) or layer.stride not in ((1, 1), (2, 2)):
         return "is not of size 3, 5 or 7 with stride 1 or 2"
