@@ -139,10 +139,11 @@ def gated_pair():
     return nn.Sequential(adapted(Gated()), adapted(Gated()))
 
 
-def in_4_bits():
+def in_4_bits(is_double=True):
     pytest.importorskip("triton")
     bitsandbytes = pytest.importorskip("bitsandbytes")
-    layer = bitsandbytes.nn.Linear4bit(64, 128, compute_dtype=torch.float32, quant_type="nf4").to("cpu")
+    packing = {"quant_type": "nf4", "compress_statistics": is_double}
+    layer = bitsandbytes.nn.Linear4bit(64, 128, compute_dtype=torch.float32, **packing).to("cpu")
     layer.support_avx512bf16_for_cpu = False  # Its kernel for inference on such a CPU crashes under torch.func.
     return nn.Sequential(layer, nn.Tanh(), nn.Linear(128, 3))
 
@@ -161,6 +162,31 @@ class Narrowing(nn.Module):
 
 def narrowing():
     return nn.Sequential(Narrowing(), Narrowing())
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight.T.to(gradient.dtype), x.T.to(gradient.dtype) @ gradient
+
+
+class WithFunction(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.weight = nn.LayerNorm(8), nn.Parameter(torch.eye(8))
+
+    def forward(self, x):
+        return x + Product.apply(self.before(x), self.weight).sin()
+
+
+def with_functions():
+    return nn.Sequential(WithFunction(), WithFunction())
 
 
 def timms_vit():
@@ -225,7 +251,10 @@ EXAMPLES = {
         ),
         Example("timm's vit", timms_vit, (4, 3, 8, 8)),
     ],
-    "four_bit": [Example("4 bits", in_4_bits, (2, 3, 64))],
+    "four_bit": [
+        Example("4 bits", in_4_bits, (2, 3, 64)),
+        Example("4 bits with plain scales", lambda: in_4_bits(is_double=False), (2, 3, 64)),
+    ],
     "vocabulary": [Example("vocabulary", lambda: nn.Sequential(nn.Linear(4, 8193)), (2, 3, 4))],
     "default_loss": [Example("gpt2", lambda: Decoder("gpt2", n_positions=8), (2, 5, 32))],
     "causal_attention": [
@@ -237,6 +266,7 @@ EXAMPLES = {
     "relu_gradient": SEPARABLE,
     "pointwise_convolution": SEPARABLE,
     "adapters": ADAPTED,
+    "recomputed_functions": [Example("functions", with_functions, (3, 8), **COMPILED, asks_for=("checkpointing",))],
     "summed_products": ADAPTED,
     "kept_results": [Example("checkpoints", narrowing, (2, 3, 64), **COMPILED, asks_for=("checkpointing",))],
     "float8_scales": [Example("compiled float8", wide_pair, (2, 8, 512), **COMPILED, needs_autocast=True, **IN_FP8)],

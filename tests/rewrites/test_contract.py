@@ -175,6 +175,8 @@ def passes_that_act_on(example):
 @pytest.mark.parametrize("row", rewrite.REWRITES.values(), ids=lambda row: row.name)
 def test_each_row_acts_on_its_examples(row):
     """Or else the test above would hold PyTorch against itself."""
+    if row.name == "recomputed_functions" and torch.__version__ >= "2.12":
+        pytest.skip("mends a fault that is known only of torch 2.11")
     for example in EXAMPLES[row.name]:
         if row.stage:
             assert row.name in passes_that_act_on(example)

@@ -23,12 +23,12 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.functional import cross_entropy, linear, relu, scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 import trainspeed
-from examples import Images, Language, narrowing, wide_pair
+from examples import Images, Language, narrowing, wide_pair, with_functions
 from trainspeed.accelerate import rewrite, torch_private
 from trainspeed.zoo import llama
 
@@ -304,6 +304,23 @@ def test_a_checkpoint_keeps_attentions_output_only_while_that_is_small(length, r
     assert backward.code.count("aten.addmm.default") == 4, "the wide products are made again"
 
 
+@pytest.mark.skipif(ON_GPU, reason="reads the graphs, which only the CPU's harness keeps")
+def test_a_checkpoint_repeats_what_a_function_in_it_computes():
+    model = rewrite.install(randomised(with_functions()), [rewrite.named("checkpointing")])
+    _, backward = compare(model, torch.randn(3, 8)).graphs
+    assert backward.code.count("aten.mm.default") == 2 * 3, "each block's product, and its two gradients"
+
+
+def test_only_what_lies_within_one_checkpoint_is_marked():
+    graph, again, keep = torch.fx.Graph(), CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_SAVE
+    marks = [None, (again, 1), None, None, (again, 1), None, (again, 2), None, (keep, 2), None]
+    nodes = [graph.call_function(aten.rand.default, ([1],)) for _ in marks]
+    for node, mark in zip(nodes, marks, strict=True):
+        node.meta |= zip((torch_private.RECOMPUTE, torch_private.CHECKPOINT), mark or (), strict=False)
+    rewrite.named("recomputed_functions").load().apply(graph)
+    assert [index for index, node in enumerate(nodes) if torch_private.may_be_recomputed(node)] == [1, 2, 3, 4, 6]
+
+
 @pytest.mark.parametrize(
     ("allocated", "free", "fraction", "has_room"),
     [(30, 70, 1, True), (55, 45, 1, False), (30, 20, 1, False), (30, 70, 0.5, False)],
@@ -320,14 +337,15 @@ def test_a_checkpoint_keeps_more_only_on_a_card_that_is_half_empty(monkeypatch, 
 # 4-bit weights.
 
 
+@pytest.mark.parametrize("is_double", [True, False])
 @pytest.mark.parametrize(("kind", "block", "shape"), [("nf4", 64, (200, 104)), ("fp4", 128, (3, 8))])
-def test_unpacked_weights_are_the_librarys_own(kind, block, shape):
+def test_unpacked_weights_are_the_librarys_own(kind, block, shape, is_double):
     library, dtype = pytest.importorskip("bitsandbytes.functional"), torch.bfloat16 if ON_GPU else torch.float32
     torch.manual_seed(0)
     weights = (torch.randn(shape) * torch.rand(shape[0], 1)).to(DEVICE, dtype)
-    packed, state = library.quantize_4bit(weights, blocksize=block, compress_statistics=True, quant_type=kind)
-    tensors = packed, state.code, state.absmax, state.state2.code, state.state2.absmax, state.offset
-    ours = rewrite.named("four_bit").load().unpack(weights, *tensors, [*shape, block, state.state2.blocksize])
+    packed, state = library.quantize_4bit(weights, blocksize=block, compress_statistics=is_double, quant_type=kind)
+    four_bit = rewrite.named("four_bit").load()
+    ours = four_bit.unpack(weights, *four_bit.operands(packed, state))
     torch.testing.assert_close(ours, library.dequantize_4bit(packed, state), atol=0, rtol=0 if ON_GPU else 1e-6)
 
 

@@ -46,6 +46,7 @@ def test_this_pytorch_has_all_that_the_rewrites_need():
         (torch_private.EAGER_OPERANDS, "_inductor/graph.py"),
         (torch_private.ORIGINAL_OPERATOR, "_inductor/utils.py"),
         (torch_private.RECOMPUTE, "_functorch/partitioners.py"),
+        (torch_private.CHECKPOINT, "_functorch/partitioners.py"),
         (torch_private.BEFORE_SCRIPTING, "jit/_script.py"),
     ],
 )

@@ -26,7 +26,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from trainspeed.accelerate import forward, torch_private
-from trainspeed.accelerate.torch_private import BEFORE_AUTOGRAD, BEFORE_KERNELS, BEFORE_PARTITION
+from trainspeed.accelerate.torch_private import AFTER_AUTOGRAD, BEFORE_AUTOGRAD, BEFORE_KERNELS, BEFORE_PARTITION
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -83,6 +83,7 @@ _TABLE = (
     Rewrite("relu_gradient", BEFORE_AUTOGRAD),
     Rewrite("pointwise_convolution", BEFORE_AUTOGRAD),
     Rewrite("adapters", BEFORE_AUTOGRAD),
+    Rewrite("recomputed_functions", AFTER_AUTOGRAD),
     Rewrite("summed_products", BEFORE_PARTITION),
     Rewrite("kept_results", BEFORE_PARTITION),
     Rewrite("float8_scales", BEFORE_PARTITION),

@@ -188,8 +188,9 @@ def allowing_side_effects() -> Callable[..., Any] | None:
 # The compiler's options.
 
 # The stages at which it runs a pass of ours: on the graph as Python wrote it, on the joined forward and backward
-# graph, and on each of those two.
+# graph before and after its own passes, and on each of those two.
 BEFORE_AUTOGRAD = "pre_grad_custom_pass"
+AFTER_AUTOGRAD = "joint_custom_pre_pass"
 BEFORE_PARTITION = "joint_custom_post_pass"
 BEFORE_KERNELS = "post_grad_custom_post_pass"
 # It stores a result that reads or computes more than these allow.
@@ -212,7 +213,7 @@ def pass_class() -> Any:
 
 
 def _takes_passes() -> bool:
-    for stage in (BEFORE_AUTOGRAD, BEFORE_PARTITION, BEFORE_KERNELS):
+    for stage in (BEFORE_AUTOGRAD, AFTER_AUTOGRAD, BEFORE_PARTITION, BEFORE_KERNELS):
         compiler_option(stage)
     is_as_known = pass_class().__abstractmethods__ == {"__call__", "uuid"}
     return is_as_known and issubclass(_fake_tensors().FakeTensor, Tensor) and bool(harmless_state_changes())
@@ -266,6 +267,15 @@ def may_be_recomputed(node: Node) -> bool:
     return node.meta.get(RECOMPUTE) is import_module("torch.utils.checkpoint").CheckpointPolicy.PREFER_RECOMPUTE
 
 
+def are_in_one_checkpoint(first: Node, second: Node) -> bool:
+    is_same = first.meta.get(CHECKPOINT) == second.meta.get(CHECKPOINT) is not None
+    return is_same and may_be_recomputed(first) and may_be_recomputed(second)
+
+
+def recompute_like(node: Node, other: Node) -> None:
+    node.meta |= {mark: other.meta[mark] for mark in (RECOMPUTE, CHECKPOINT)}
+
+
 def keep(node: Node) -> None:
     node.meta[RECOMPUTE] = import_module("torch.utils.checkpoint").CheckpointPolicy.MUST_SAVE
 
@@ -304,6 +314,7 @@ STORE_RESULT = "inductor_realize_to_strides"
 EAGER_OPERANDS = "eager_input_vals"
 ORIGINAL_OPERATOR = "original_aten"
 RECOMPUTE = "recompute"
+CHECKPOINT = "ac_graph_id"
 
 
 def _has_storing_rules() -> bool:

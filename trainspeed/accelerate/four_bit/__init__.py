@@ -51,8 +51,8 @@ def obstacle(layer: Any) -> str | None:
     if not conditions.is_original(nn.Linear.forward, "torch"):
         return "may call a linear function that is patched"
     state = getattr(layer.weight, "quant_state", None)
-    if state is None or not state.nested or getattr(state, "packing_format_for_cpu", False):
-        return "has weights that are not packed with double quantisation"
+    if state is None or getattr(state, "packing_format_for_cpu", False):
+        return "has weights that are not packed for a card"
     if state.shape[0] * state.shape[1] % IN_A_WORD:
         return f"has a number of weights that is no multiple of {IN_A_WORD}"
     return None if layer.compute_dtype == state.dtype else "computes in another type than it was packed from"
@@ -67,11 +67,17 @@ def accepts(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return layer.compute_type_is_set and input.dim() > 1 and input.shape[-1] == state.shape[1]
 
 
+def operands(packed: Tensor, state: Any) -> tuple[Any, ...]:
+    """What `unpack` needs of a weight."""
+    tensors, sizes = (packed, state.code, state.absmax), [*state.shape, state.blocksize]
+    if not state.nested:
+        return *tensors, None, None, None, [*sizes, 0]
+    return *tensors, state.state2.code, state.state2.absmax, state.offset, [*sizes, state.state2.blocksize]
+
+
 def forward(layer: Any, written: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     input, state = args[0], layer.weight.quant_state
-    tensors = layer.weight.data, state.code, state.absmax, state.state2.code, state.state2.absmax, state.offset
-    sizes = [*state.shape, state.blocksize, state.state2.blocksize]
     rows = input.to(state.dtype).reshape(-1, input.shape[-1])
-    output = torch.ops.trainspeed.four_bit_product.default(rows, *tensors, sizes)
+    output = torch.ops.trainspeed.four_bit_product.default(rows, *operands(layer.weight.data, state))
     output = output.view(*input.shape[:-1], state.shape[0])
     return (output if layer.bias is None else output + layer.bias.to(state.dtype)).to(input.dtype)
