@@ -15,8 +15,7 @@ from common import verdict
 from trainspeed import Config
 from trainspeed.jobs.launch.launcher import Launcher
 from trainspeed.jobs.measuring.model_case import ModelCase, measure
-from trainspeed.jobs.tune.equivalence import Referee
-from trainspeed.stats import distance
+from trainspeed.jobs.tune.equivalence import Referee, agreement
 
 
 def main() -> None:
@@ -36,7 +35,7 @@ def main() -> None:
             eager = plan.with_recipe(plan.recipe.precision)
             usual_lr = measure(Config(name, int(batch_size), args.input_size, steps=1, warmup=1), launcher).lr
             hasty = replace(eager, workload=replace(eager.workload, lr=1.5 * usual_lr))
-            off = distance(referee.trace(hasty).weights, referee.trace(eager).weights)
+            off = agreement(referee.trace(hasty), referee.trace(eager), referee.trace(eager)).distances["weights"]
             limit = found.tolerances["weights"]
             verdict("  control, a wrong learning rate", f"weights {off:.2%}", f"over {limit:.2%}", off > limit)
 

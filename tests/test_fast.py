@@ -7,9 +7,9 @@ from helpers import AMPERE, OLD_CPU, VOLTA, planner
 
 from trainspeed import Config, InputError
 from trainspeed.jobs.measuring.model_case import ModelCase
-from trainspeed.jobs.tune.equivalence import Referee
+from trainspeed.jobs.tune.equivalence import Referee, agreement
 from trainspeed.machine import Host
-from trainspeed.protocol import Setup
+from trainspeed.protocol import Setup, Trajectory
 from trainspeed.spec.switches import FIRST_SWITCHES
 
 FAST = set(FIRST_SWITCHES)
@@ -101,7 +101,10 @@ def test_fast_compiles_and_trains_like_the_eager_model(quick, launcher, model_fi
     assert Referee(launcher, 300).compare(plan).problem is None
 
 
-@pytest.mark.parametrize(("name", "blocks"), [("resnet18", 8), ("efficientnet_b0", 9), ("mobilenet_v3_large", 10)])
+@pytest.mark.parametrize(
+    ("name", "blocks"),
+    [("resnet18", 8), ("efficientnet_b0", 9), ("mobilenet_v3_large", 10), ("mnasnet0_5", 10), ("regnet_x_400mf", 22)],
+)
 def test_each_residual_branch_starts_small_for_the_comparison(name, blocks):
     from torchvision.models import get_model
 
@@ -109,6 +112,32 @@ def test_each_residual_branch_starts_small_for_the_comparison(name, blocks):
 
     gains = [weight for weight in make_repeatable(get_model(name)).parameters() if weight.dim() == 1]
     assert sum(bool((gain == 0.02).all()) for gain in gains) == blocks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["RegNetY_400MF", "ShuffleNetV2", "DenseNet121"])
+def test_rounding_leaves_a_tolerance_that_a_wrong_update_exceeds(launcher, model):
+    """As these are usually initialised, the weights' tolerance would be over 100%."""
+    plan = ModelCase(Config(model, 8, 64, device="cpu", threads=1, precision="bf16"), launcher).decide()
+    assert Referee(launcher, 300).compare(plan).tolerances["weights"] < 0.25
+
+
+def test_a_head_that_moves_far_does_not_hide_a_wrong_layer():
+    def trace(inner):
+        return Trajectory([2.0, 1.0], weights=[[0.0], [inner, 0.0], [0.0, 1e-3], [1e-3], [5.0, -5.0]])
+
+    assert agreement(trace(1e-3), trace(1e-3), trace(1e-3)).problem is None
+    wrong = agreement(trace(2e-3), trace(1e-3), trace(1e-3))
+    assert wrong.distances["weights"] == pytest.approx(0.5) and "weights differ" in wrong.problem
+
+
+def test_outside_training_the_comparison_keeps_the_gains_that_carry_the_input():
+    from torch import nn
+
+    from trainspeed.worker.torch.trajectory import make_repeatable
+
+    assert make_repeatable(nn.BatchNorm2d(2), trains=False).weight.tolist() == [1, 1]
+    assert make_repeatable(nn.BatchNorm2d(2)).weight.tolist() == [0.125, 0.125]
 
 
 def test_a_recipe_that_changes_the_maths_is_told_apart(launcher, model_file):

@@ -336,6 +336,13 @@ def test_qlora_runs_is_tuned_and_is_compared(cli, own):
         assert not result.error and ("only one side's weights" not in result.err) == is_checked
 
 
+@pytest.mark.filterwarnings("error:Accessing config attribute")
+def test_a_denoisers_dropout_is_turned_off_without_a_warning():
+    shape = {"block_out_channels": [32], "down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    model = make_repeatable(pytest.importorskip("diffusers").UNet2DModel(**shape, dropout=0.5))
+    assert {layer.p for layer in model.modules() if isinstance(layer, nn.Dropout)} == {0}
+
+
 @pytest.mark.parametrize(("is_for_check", "least", "most"), [(True, 0.9, 1.1), (False, 0, 0.5)])
 def test_in_the_equivalence_check_an_adapters_first_update_is_not_rounded_away(is_for_check, least, most):
     torch.manual_seed(0)

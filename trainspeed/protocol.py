@@ -282,10 +282,10 @@ class FirstLoss(Request[FirstStep]):
 
 @dataclass(frozen=True)
 class Trajectory:
-    """In `train`, the first losses and how weights and running statistics moved. Otherwise the outputs."""
+    """In `train`, the first losses and how each weight and the running statistics moved. Otherwise the outputs."""
 
     losses: list[float] = field(default_factory=list)
-    weights: list[float] = field(default_factory=list)
+    weights: list[list[float]] = field(default_factory=list)
     statistics: list[float] = field(default_factory=list)
     outputs: list[float] = field(default_factory=list)
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from statistics import median
+
 from trainspeed import equivalence, protocol
 from trainspeed.equivalence import Agreement
 from trainspeed.jobs.launch.launcher import Launcher
@@ -12,11 +15,22 @@ from trainspeed.spec.precisions import FP32, narrow_weights
 from trainspeed.stats import distance
 
 
+def _compared(trace: Trajectory, eager: Trajectory) -> equivalence.Values:
+    """A tensor that moves further than the median one is scaled down to it, or the head would hide all other layers."""
+    if not eager.losses:
+        return {"outputs": trace.outputs}
+    lengths = [math.hypot(*movement) for movement in eager.weights]
+    usual = median([length for length in lengths if length] or [1.0])
+    tensors = zip(trace.weights, lengths, strict=True)
+    weights = [value / max(length, usual) for movement, length in tensors for value in movement]
+    return {"losses": trace.losses, "weights": weights, "statistics": trace.statistics}
+
+
 def agreement(candidate: Trajectory, eager: Trajectory, exact: Trajectory) -> Agreement:
-    names = ("losses", "weights", "statistics") if eager.losses else ("outputs",)
-    values = [{name: getattr(each, name) for name in names} for each in (candidate, eager, exact)]
-    found, against_exact = equivalence.agreement(values[0], values[1], values[2]), f"{names[0]} (against fp32)"
-    found.distances[against_exact] = distance(values[0][names[0]], values[2][names[0]])
+    values = [_compared(each, eager) for each in (candidate, eager, exact)]
+    result = "losses" if eager.losses else "outputs"
+    found, against_exact = equivalence.agreement(values[0], values[1], values[2]), f"{result} (against fp32)"
+    found.distances[against_exact] = distance(values[0][result], values[2][result])
     found.tolerances[against_exact] = equivalence.PRECISION_TOLERANCE
     return found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,9 @@ UPDATES = 6  # three before a graph's capture, and three replays
 VALUES_PER_TENSOR = 256
 # Rounding moves a value by up to half of its last place, which on average is this share of the type's epsilon.
 USUAL_ERROR = 0.36
-ADAPTERS_START = 0.02
+ADAPTERS_START = BRANCHES_START = 0.02
+# A BatchNorm's results then lie around twice their spread, so that a ReLU cuts only one in forty.
+NORMS_GAIN, NORMS_SHIFT = 0.125, 0.25
 
 
 def fill_empty_matrices(model: nn.Module) -> None:
@@ -35,7 +38,8 @@ def _end_of_branch(block: nn.Module) -> nn.Module | None:
     kind = type(block).__name__
     if kind.endswith(("Bottleneck", "BasicBlock")):
         return getattr(block, "bn3" if kind.endswith("Bottleneck") else "bn2", None)
-    if getattr(block, "use_res_connect", False) or getattr(block, "has_skip", False):  # a MobileNet's or EfficientNet's
+    has_shortcut = any(getattr(block, name, False) for name in ("use_res_connect", "has_skip", "apply_residual"))
+    if has_shortcut or kind == "ResBottleneckBlock":  # a MobileNet's, an EfficientNet's, an MNASNet's or a RegNet's
         return next((layer for layer in reversed([*block.modules()]) if isinstance(layer, nn.BatchNorm2d)), None)
     return None
 
@@ -49,16 +53,23 @@ def _start_adapters_away_from_zero(model: nn.Module) -> None:
                 weight.detach().copy_(ADAPTERS_START * rounding.noise(weight, seed))
 
 
-def make_repeatable(model: nn.Module) -> nn.Module:
-    """Turns off dropout, starts residual branches small, and starts adapters away from zero.
+def make_repeatable(model: nn.Module, trains: bool = True) -> nn.Module:
+    """Turns off dropout, and chooses a start from which two runs can agree.
 
-    As usually initialised, a deep ResNet or an EfficientNet magnifies rounding errors so much that no two runs agree.
+    As usually initialised, a deep network of BatchNorms and ReLUs magnifies rounding errors until its gradients in bf16
+    have nothing in common with those in fp32. It does not if it is nearly linear, and its residual branches are small.
     """
     turn_off_dropout(model)
     _start_adapters_away_from_zero(model)
-    for layer in map(_end_of_branch, model.modules()):
-        if isinstance(layer, nn.BatchNorm2d) and layer.affine:
-            nn.init.constant_(layer.weight, 0.02)
+    ends = set(map(_end_of_branch, model.modules()))
+    for layer in model.modules():
+        if not (isinstance(layer, nn.BatchNorm2d) and layer.affine):
+            continue
+        if layer in ends:
+            nn.init.constant_(layer.weight, BRANCHES_START)
+        elif trains and layer.weight.requires_grad:  # With running statistics, small gains would fade the input out.
+            nn.init.constant_(layer.weight, NORMS_GAIN)
+            nn.init.constant_(layer.bias, NORMS_SHIFT)
     return model
 
 
@@ -68,10 +79,10 @@ def _values(chosen: Iterable[Tensor]) -> Tensor:
 
 def trace(file: ModelFile, request: Trace, device: torch.device) -> Trajectory:
     """The request's seed drives whatever randomness remains."""
-    file.adjust = make_repeatable
+    file.adjust = partial(make_repeatable, trains=request.plan.workload.trains)
     trainer = Trainer(file, request.plan, device)
     model = trainer.step.model
-    weights, statistics = _values(model.parameters()), _values(model.buffers())
+    weights, statistics = [_values([each]) for each in model.parameters()], _values(model.buffers())
     torch.manual_seed(request.seed)
     with (
         rounding.with_errors(model, torch.float32, USUAL_ERROR)
@@ -85,7 +96,7 @@ def trace(file: ModelFile, request: Trace, device: torch.device) -> Trajectory:
             trainer.block(1)
     return Trajectory(
         trainer.proof.losses,
-        weights=(_values(model.parameters()) - weights).tolist(),
+        weights=[(_values([each]) - start).tolist() for each, start in zip(model.parameters(), weights, strict=True)],
         statistics=(_values(model.buffers()) - statistics).nan_to_num().tolist(),
     )
 
