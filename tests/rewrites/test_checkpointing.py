@@ -19,6 +19,7 @@ import trainspeed
 from trainspeed import Config
 from trainspeed.accelerate.blocks import repeated_blocks
 from trainspeed.accelerate.checkpointing import checkpoint_blocks
+from trainspeed.jobs.launch.workers import WorkerFault
 from trainspeed.jobs.measuring.model_case import ModelCase
 from trainspeed.jobs.tune.equivalence import Referee
 from trainspeed.report import labels
@@ -106,6 +107,28 @@ def test_a_run_has_the_same_losses(quick, options):
     short = ["--steps", 4, "--warmup", 0, *options.split()]
     plain, saving = (quick(*short, *more, extra=BLOCKS + "DROPOUT = 0.5").row for more in ([], ["--checkpointing"]))
     assert saving["checkpointing"] and saving["final_loss"] == pytest.approx(plain["final_loss"], rel=1e-5)
+
+
+FITS_ONLY_CHECKPOINTED = """
+def forward(self, x, written=Block.forward):
+    result = written(self, x)
+    inner = result.sin()
+    if len(x) == 3 and inner.grad_fn and inner.grad_fn._raw_saved_self.unpack_hook is None:
+        raise torch.OutOfMemoryError("out of memory")
+    return inner
+Block.forward = forward
+"""
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="reads a saved tensor's hook")
+@pytest.mark.parametrize("weight_dtype", [None, "bf16"])
+def test_a_model_that_fits_only_with_it_can_be_compared_with_the_eager_one(launcher, model_file, weight_dtype):
+    file = str(model_file(extra=BLOCKS + FITS_ONLY_CHECKPOINTED))
+    config = Config(file, 3, device="cpu", checkpointing=True, channels_last=True, weight_dtype=weight_dtype)
+    plan, referee = ModelCase(config, launcher).decide(), Referee(launcher, 300)
+    assert referee.compare(plan).problem is None
+    with pytest.raises(WorkerFault, match="Out of memory"):
+        referee.trace(plan.with_recipe(plan.recipe.precision))
 
 
 @pytest.mark.parametrize(

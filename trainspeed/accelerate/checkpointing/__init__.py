@@ -13,8 +13,8 @@ from trainspeed.accelerate import rewrite, torch_private
 from trainspeed.accelerate.blocks import repeated_blocks
 from trainspeed.accelerate.checkpointing import compiled_buffers, recomputation
 
-# Hooks that are written to run twice: those of FSDP, weight norms and pruning, and transformers' for its outputs.
-HOOKS_THAT_MAY_REPEAT = ("torch.", "transformers.utils.output_capturing")
+# Hooks that are written to run twice: those of FSDP, weight norms and pruning, transformers' for its outputs, and ours.
+HOOKS_THAT_MAY_REPEAT = ("torch.", "transformers.utils.output_capturing", "trainspeed.worker.torch.rounding")
 # In PyTorch 2.7 and others before 2.11, a compiled checkpoint updates a BatchNorm's statistics twice.
 ALLOWING_SIDE_EFFECTS = torch_private.allowing_side_effects() if torch.__version__ >= "2.11" else None
 # The blocks that `trust` has vouched for.

@@ -50,7 +50,9 @@ class Referee:
         return self._traces[request]
 
     def compare(self, plan: Plan) -> Agreement:
-        eager, exact = plan.with_recipe(plan.recipe.precision), plan.with_recipe(FP32.name)
+        # Checkpointing is always the user's choice, and the model may not fit without it.
+        kept = plan.recipe.switches & {"checkpointing"}
+        eager, exact = plan.with_recipe(plan.recipe.precision, kept), plan.with_recipe(FP32.name, kept)
         # Weights in 16 or 4 bits compute in 16 bits at any precision, and would round just as the eager model does.
         is_narrow = bool(narrow_weights(plan.workload.weight_dtype))
         return agreement(self.trace(plan), self.trace(eager), self.trace(exact, seed=1, rounds_otherwise=is_narrow))
