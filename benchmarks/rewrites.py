@@ -5,7 +5,7 @@
 
 Each side is a process that builds the step of --fast. They compile at the same time, and then take turns on the card.
 Name a few rewrites or models at a time, as all would not fit there.
-`kernel_names` is not among them, as it saves time only at a start.
+`kernel_names` is not among them, as it saves time only at a start, nor `recomputed_functions`, which saves memory.
 """
 
 from __future__ import annotations
@@ -43,7 +43,6 @@ GAIN_CASES: list[tuple[dict[str, Any], str]] = [
     ({"model": "MobileNetV3_s", "batch_size": 128}, "depthwise pointwise_convolution"),
     ({"model": "RegNetY_8GF", "batch_size": 64}, "groups"),
     ({"model": "Swin_t", "batch_size": 64}, "window_attention"),
-    ({"model": "MaxVIT_t", "batch_size": 64}, "window_attention"),
     ({"model": "VIT_b_16", "batch_size": 32}, "self_attention class_token"),
     ({"model": "GPT2", "batch_size": 2}, "fused_loss vocabulary/fused_loss"),
     ({"model": "transformers' GPT-2", "batch_size": 8, "set": {"n_layer": 2}}, "causal_attention default_loss"),

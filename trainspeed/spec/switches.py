@@ -105,7 +105,7 @@ SCRIPT_CHANGES = {
 }
 SCRIPT_CHANGES |= {switch.name: switch.label for switch in _TABLE if switch.in_fast} | {"compile": "compiling"}
 # Raise it when a change in accelerate/ changes a model's speed, so that its runs are not pooled with the earlier ones.
-REWRITE_VERSION = 8
+REWRITE_VERSION = 9
 
 # Where a stored run has no value for one of these, it is another tool's figure, and the value is unknown.
 # Where it has none for any other switch, it was stored before that switch existed, and the switch was off.
