@@ -221,6 +221,13 @@ def test_a_deleted_model_is_freed_at_once(example):
         gc.enable()
 
 
+def test_a_model_that_outlives_our_modules_ends_quietly():
+    code = "import torch, trainspeed.accelerate.forward as ours, trainspeed\n"
+    code += "torch.kept = ours, trainspeed.accelerate(torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, 2)))"
+    process = python(code, stderr=subprocess.PIPE)
+    assert "Traceback" not in process.communicate()[1] and process.returncode == 0
+
+
 @pytest.mark.slow
 def test_models_saved_whole_train_in_a_new_process(tmp_path):
     cases = []

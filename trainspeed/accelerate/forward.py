@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from types import MethodType
@@ -88,8 +89,10 @@ class Forward:
     def _written(self, layer: nn.Module) -> Callable[..., Any]:
         return functools.partial(type(layer).forward, layer) if self.earlier is None else self.earlier
 
-    def _outlive_layer(self, _: object) -> None:
+    def _outlive_layer(self, _: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         """Someone may still hold this forward, as in `f = make_model().forward`. It goes on with a stand-in."""
+        if is_exiting():  # Python may already have cleared this module's names, `sys` too.
+            return
         stand_in = self._kind.__new__(self._kind)
         vars(stand_in).update(_without_ours(self._attributes))
         self._attributes.clear()  # They hold this forward, and the cycle would wait for the garbage collector.
