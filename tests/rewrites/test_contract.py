@@ -208,6 +208,7 @@ def traced(trial, model):
 @pytest.mark.parametrize("example", [each for each in ALL_EXAMPLES if not each.is_compiled], ids=lambda each: each.name)
 @pytest.mark.slow
 def test_a_deleted_model_is_freed_at_once(example):
+    example.build()  # A library's first import may log an error, whose traceback keeps the frames that build the model.
     trial = Trial(example, True)
     model = trial.change(trial.model())
     trial.run(lambda trial, model=model: trial.train(model) and {})
