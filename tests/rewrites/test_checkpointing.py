@@ -21,7 +21,7 @@ from trainspeed.accelerate.blocks import repeated_blocks
 from trainspeed.accelerate.checkpointing import checkpoint_blocks
 from trainspeed.jobs.launch.workers import WorkerFault
 from trainspeed.jobs.measuring.model_case import ModelCase
-from trainspeed.jobs.tune.equivalence import Referee
+from trainspeed.jobs.tune.equivalence import Referee, agreement
 from trainspeed.report import labels
 from trainspeed.report.text import snippet
 
@@ -137,7 +137,11 @@ def test_a_model_that_fits_only_with_it_can_be_compared_with_the_eager_one(launc
 @pytest.mark.slow
 def test_with_fast_it_trains_like_the_eager_model(launcher, model_file, device):
     config = Config(str(model_file(extra=BLOCKS)), 4, device=device, fast=True, checkpointing=True)
-    assert Referee(launcher, 300).compare(ModelCase(config, launcher).decide()).problem is None
+    plan, referee = ModelCase(config, launcher).decide(), Referee(launcher, 300)
+    assert referee.compare(plan).problem is None
+    # The referee's own eager model keeps the checkpointing, and would share a fault in it.
+    eager, exact = referee.trace(plan.with_recipe(plan.recipe.precision)), referee.trace(plan.with_recipe("fp32"), 1)
+    assert agreement(referee.trace(plan), eager, exact).problem is None
 
 
 @pytest.mark.parametrize(
