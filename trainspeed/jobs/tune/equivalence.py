@@ -12,6 +12,7 @@ from trainspeed.jobs.observer import SILENT, Observer
 from trainspeed.protocol import Trajectory
 from trainspeed.spec.plan import Plan
 from trainspeed.spec.precisions import FP32, narrow_weights
+from trainspeed.spec.switches import SWITCHES
 from trainspeed.stats import distance
 
 
@@ -50,8 +51,8 @@ class Referee:
         return self._traces[request]
 
     def compare(self, plan: Plan) -> Agreement:
-        # Checkpointing is always the user's choice, and the model may not fit without it.
-        kept = plan.recipe.switches & {"checkpointing"}
+        # What `tune` never tries, such as checkpointing, is the user's choice, and the model may not fit without it.
+        kept = [name for name in plan.recipe.switches if not SWITCHES[name].in_tune]
         eager, exact = plan.with_recipe(plan.recipe.precision, kept), plan.with_recipe(FP32.name, kept)
         # Weights in 16 or 4 bits compute in 16 bits at any precision, and would round just as the eager model does.
         is_narrow = bool(narrow_weights(plan.workload.weight_dtype))

@@ -21,7 +21,8 @@ UPDATES = 6  # three before a graph's capture, and three replays
 VALUES_PER_TENSOR = 256
 # Rounding moves a value by up to half of its last place, which on average is this share of the type's epsilon.
 USUAL_ERROR = 0.36
-ADAPTERS_START = BRANCHES_START = 0.02
+ADAPTERS_START = 0.02
+BRANCHES_START = 0.02
 # A BatchNorm's results then lie around twice their spread, so that a ReLU cuts only one in forty.
 NORMS_GAIN, NORMS_SHIFT = 0.125, 0.25
 
