@@ -23,7 +23,7 @@ HF_GPT2 = "transformers' GPT-2"
 # A GPU at its power limit changes its clock from one long step to the next, so rounds are short.
 ROUNDS = 5
 ROUND_S = 0.4
-FEWEST_STEPS = 5
+FEWEST_STEPS = 3
 
 
 def start(checkout: Path, case: dict[str, Any], without: tuple[str, ...] = ()) -> ScriptSide:
@@ -86,13 +86,17 @@ def main(checkout: str, case: dict[str, Any], without: list[str]) -> None:
         case["model"] = _save_gpt2_config()
     seconds_per_step = _build_step(checkout, case)
     torch.cuda.empty_cache()
+    steps = None
 
     def answer(request: str) -> float:
+        nonlocal steps
         if request == "graph breaks":
             return sum(torch._dynamo.utils.counters["graph_break"].values())
         if request == "memory":
             return torch.cuda.max_memory_allocated() / GIB
-        steps = max(FEWEST_STEPS, round(ROUND_S / seconds_per_step(3)))
+        # This step also brings the GPU's clock up after the other sides' rounds.
+        rough_step_s = seconds_per_step(1)
+        steps = steps or max(FEWEST_STEPS, round(ROUND_S / rough_step_s))
         return 1000 * seconds_per_step(steps)
 
     serve(answer)

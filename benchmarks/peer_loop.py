@@ -1,6 +1,7 @@
 """The process in which a peer trains. `peers.py` starts it with the settings as a JSON argument.
 
-Each request names a variant of the peer, and is answered with its seconds per step.
+A request that names a variant of the peer is answered with its seconds per step. The request
+"memory" is answered with the peak memory of the steps that were timed last, in GiB.
 """
 
 from __future__ import annotations
@@ -8,10 +9,26 @@ from __future__ import annotations
 import json
 import sys
 from importlib import import_module
+from typing import Any
 
+import torch
+from common import GIB
 from sides import serve
 
+
+def main(settings: dict[str, Any]) -> None:
+    # The loop is built on the first request, when `serve` keeps what it prints out of the answers.
+    loop = None
+
+    def answer(request: str) -> float:
+        nonlocal loop
+        if request == "memory":
+            return torch.cuda.max_memory_allocated() / GIB
+        loop = loop or import_module(f"peer_loops.{settings['loop']}").Loop(settings)
+        return loop.seconds_per_step(request)
+
+    serve(answer)
+
+
 if __name__ == "__main__":
-    settings = json.loads(sys.argv[1])
-    loop = import_module(f"peer_loops.{settings['loop']}").Loop(settings)
-    serve(loop.seconds_per_step)
+    main(json.loads(sys.argv[1]))

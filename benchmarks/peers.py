@@ -2,7 +2,8 @@
 
     python benchmarks/peers.py --script PATH/TO/TIMM/benchmark.py images
     python benchmarks/peers.py --script PATH/TO/NANOGPT/model.py nanogpt
-    python benchmarks/peers.py GPT2 Llama_1B lora
+    python benchmarks/peers.py --checkpoint FOLDER/FOR/LLAMA lora qlora lora-fp8
+    python benchmarks/peers.py GPT2 Llama_1B
 
 Name comparisons or groups of them. All sides first run once to fill the compiler's caches. The two
 sides of each comparison are then timed in alternating rounds, and the medians are compared. A peer
@@ -16,7 +17,7 @@ import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import geometric_mean, median
 from typing import Any
 
@@ -39,7 +40,8 @@ class Peer:
     variants: tuple[str, ...]
     # These variants are timed once after the rounds, and are shown but not compared.
     extra_variants: tuple[str, ...] = ()
-    needs_script: bool = False
+    # The option that gives the path which this peer needs, if it needs one.
+    path_option: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,16 @@ class Comparison:
     target_first_step_s: float | None = None
     # If both sides do not fit on an 80 GB GPU at once, our side is started anew for each round.
     fits_beside_peer: bool = True
+    # The settings in which the peer differs from our side.
+    peer_changes: dict[str, Any] = field(default_factory=dict)
+    # If this is set, our peak memory should be no higher than the peer's.
+    compares_memory: bool = False
 
 
-TIMM = Peer("timm_loop", ("default", "reduce-overhead"), needs_script=True)
-NANOGPT = Peer("nanogpt_loop", ("default", "reduce-overhead"), needs_script=True)
+TIMM = Peer("timm_loop", ("default", "reduce-overhead"), path_option="script")
+NANOGPT = Peer("nanogpt_loop", ("default", "reduce-overhead"), path_option="script")
+UNSLOTH = Peer("unsloth_loop", ("Unsloth",), path_option="checkpoint")
+TRAINSPEED = Peer("trainspeed_loop", ("trainspeed",))
 TRANSFORMERS = Peer("transformers_loop", ("compiled",))
 TRANSFORMERS_BERT = Peer("transformers_loop", ("compiled",), ("masked positions only",))
 DIFFUSERS = Peer("peft_loop", ("blocks, autocast", "blocks", "plain"))
@@ -87,6 +95,9 @@ LLAMA_1B = {"model": "Llama_1B", "batch_size": 8, "input_size": 2048}
 BERT = {"model": "BERT_base", "batch_size": 160, "input_size": 128}
 LORA: dict[str, Any] = {"lora": 16, "checkpointing": True}
 LLAMA_LORA = LORA | {"model": "Llama_8B", "batch_size": 2, "input_size": 2048}
+FLUX_LORA = LORA | {"model": "Flux", "batch_size": 1}
+FP8 = {"weight_dtype": "fp8"}
+BF16 = {"weight_dtype": "bf16"}
 
 COMPARISONS = {
     "ResNet50": tuned_image_model("ResNet50", 256, 1.25),
@@ -99,12 +110,20 @@ COMPARISONS = {
     "Llama_1B": language_model(LLAMA_1B, 1.2),
     "Llama_1B-fp8": language_model(LLAMA_1B | {"precision": "fp8"}, 1.45),
     "BERT_base": Comparison(BERT, TRANSFORMERS_BERT, 1.3),
-    "lora": Comparison(LLAMA_LORA, PEFT, 1.55, target_memory_gib=18.1),
+    "lora": Comparison(LLAMA_LORA, UNSLOTH, 1.2, compares_memory=True),
+    "lora-fp8": Comparison(LLAMA_LORA | FP8, UNSLOTH, 1.7, target_memory_gib=12, peer_changes=BF16),
+    "lora-fp8-both": Comparison(LLAMA_LORA | FP8, UNSLOTH, 1.0),
     "lora-long": Comparison(LLAMA_LORA | {"checkpointing": False, "input_size": 4096}, PEFT, 1.35),
-    "qlora": Comparison(LLAMA_LORA | {"weight_dtype": "nf4"}, PEFT, 1.5, target_memory_gib=7.6),
+    "qlora": Comparison(LLAMA_LORA | {"weight_dtype": "nf4"}, UNSLOTH, 1.2, compares_memory=True),
     "sdxl1": Comparison(LORA | {"model": "SDXL", "batch_size": 1}, DIFFUSERS, 1.2),
     "sdxl4": Comparison(LORA | {"model": "SDXL", "batch_size": 4}, DIFFUSERS, 1.2),
-    "flux1": Comparison(LORA | {"model": "Flux", "batch_size": 1}, DIFFUSERS, 1.2),
+    "flux1": Comparison(FLUX_LORA, DIFFUSERS, 1.2),
+    "flux1-fp8": Comparison(
+        FLUX_LORA | FP8 | {"memory_limit": 24},
+        TRAINSPEED,
+        1.25,
+        peer_changes=BF16 | {"memory_limit": None},
+    ),
     "flux4": Comparison(LORA | {"model": "Flux", "batch_size": 4}, DIFFUSERS, 1.2),
 }
 GROUPS = {"images": ["ResNet50", "VIT_b_16", *FAMILIES], "families": FAMILIES, "untuned": UNTUNED}
@@ -116,18 +135,21 @@ def start_peer(loop: str, settings: dict[str, Any]) -> closing[ScriptSide]:
     return closing(ScriptSide(script, {"loop": loop, **settings}))
 
 
-def _start_peer_of(comparison: Comparison, script: str | None) -> closing[ScriptSide]:
-    return start_peer(comparison.peer.loop, comparison.settings | {"fast": True, "script": script})
+def _start_peer_of(comparison: Comparison, args: argparse.Namespace) -> closing[ScriptSide]:
+    settings = comparison.settings | {"fast": True} | comparison.peer_changes
+    if option := comparison.peer.path_option:
+        settings[option] = getattr(args, option)
+    return start_peer(comparison.peer.loop, settings)
 
 
 def _start_ours(launcher: Launcher, comparison: Comparison) -> OurSide:
     return OurSide(launcher, **comparison.settings, fast=True, max_time=3.0)
 
 
-def fill_caches(comparison: Comparison, script: str | None) -> None:
+def fill_caches(comparison: Comparison, args: argparse.Namespace) -> None:
     with Launcher() as launcher:
         _start_ours(launcher, comparison).close()
-    with _start_peer_of(comparison, script) as peer:
+    with _start_peer_of(comparison, args) as peer:
         for variant in comparison.peer.variants:
             peer.ask(variant)
 
@@ -151,7 +173,7 @@ def compare(name: str, args: argparse.Namespace) -> float:
     """Runs one comparison, prints it, and returns how many times faster our side is."""
     comparison = COMPARISONS[name]
     timings = Timings([], {variant: [] for variant in comparison.peer.variants})
-    with Launcher() as launcher, _start_peer_of(comparison, args.script) as peer:
+    with Launcher() as launcher, _start_peer_of(comparison, args) as peer:
         ours = None
         for rounds_left in reversed(range(args.rounds)):
             timings.time_peer(peer)
@@ -162,12 +184,15 @@ def compare(name: str, args: argparse.Namespace) -> float:
             if not (rounds_left and comparison.fits_beside_peer):
                 ours.close()
                 ours = None
+        memory_limit_gib = comparison.target_memory_gib
+        if comparison.compares_memory:
+            memory_limit_gib = peer.ask("memory")
         extras = {variant: peer.ask(variant) for variant in comparison.peer.extra_variants}
 
     peer_times = {variant: median(times) for variant, times in timings.peer_by_variant.items()}
     ratio = min(peer_times.values()) / median(timings.ours)
     _report_speed(name, run, ratio, median(timings.ours), peer_times | extras)
-    _report_costs(comparison, run)
+    _report_costs(comparison, run, memory_limit_gib)
     return ratio
 
 
@@ -180,12 +205,12 @@ def _report_speed(
     report(f"{name} on {run.device}", result, f"{target} x", ratio >= target)
 
 
-def _report_costs(comparison: Comparison, run: Run) -> None:
+def _report_costs(comparison: Comparison, run: Run, memory_limit_gib: float | None) -> None:
     assert run.peak_memory_bytes and run.first_step_s
     memory_gib = run.peak_memory_bytes / GIB
     note(f"{memory_gib:.2f} GiB, first step {run.first_step_s:.1f} s, flags {list(run.flags)}")
-    if limit := comparison.target_memory_gib:
-        report("  memory", f"{memory_gib:.2f} GiB", f"{limit} GiB", memory_gib <= limit)
+    if limit := memory_limit_gib:
+        report("  memory", f"{memory_gib:.2f} GiB", f"{limit:.2f} GiB", memory_gib <= limit)
     if limit := comparison.target_first_step_s:
         result = f"{run.first_step_s:.1f} s"
         report("  first step with a warm cache", result, f"{limit} s", run.first_step_s <= limit)
@@ -195,6 +220,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("names", nargs="+", choices=[*COMPARISONS, *GROUPS])
     parser.add_argument("--script", metavar="FILE", help="the peer's own script, if it needs one")
+    parser.add_argument("--checkpoint", metavar="FOLDER", help="where Unsloth's Llama 8B is kept")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1, help="comparisons that compile at once")
     parser.add_argument("--db", help="keep our runs in this database")
@@ -202,14 +228,15 @@ def main() -> None:
 
     names = [name for given in args.names for name in GROUPS.get(given, [given])]
     comparisons = [COMPARISONS[name] for name in names]
-    peers_with_script = {each.peer for each in comparisons if each.peer.needs_script}
-    if peers_with_script and not args.script:
-        parser.error("give timm's benchmark.py or nanoGPT's model.py with --script")
-    if len(peers_with_script) > 1:
+    peers = {comparison.peer for comparison in comparisons}
+    for peer in peers:
+        if peer.path_option and not getattr(args, peer.path_option):
+            parser.error(f"{peer.loop.removesuffix('_loop')} needs --{peer.path_option}")
+    if peers >= {TIMM, NANOGPT}:
         parser.error("timm and nanoGPT each need their own --script; compare with one at a time")
 
     with ThreadPoolExecutor(args.jobs) as executor:
-        list(executor.map(functools.partial(fill_caches, script=args.script), comparisons))
+        list(executor.map(functools.partial(fill_caches, args=args), comparisons))
     ratios = {name: compare(name, args) for name in names}
     for group, target in TARGET_MEAN_RATIOS.items():
         if ratios.keys() >= set(GROUPS[group]):

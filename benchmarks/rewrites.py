@@ -35,7 +35,7 @@ VIT = {"model": "VIT_b_16", "batch_size": 32}
 GPT2 = {"model": "GPT2", "batch_size": 2}
 HF_GPT2 = {"model": fast_step.HF_GPT2, "batch_size": 8, "set": {"n_layer": 2}}
 LLAMA = {"model": "Llama_1B", "batch_size": 1, "set": {"layers": 4}}
-LORA = LLAMA | {"model": "Llama_8B", "batch_size": 2, "lora": 16, "checkpointing": True}
+LORA = {"model": "Llama_8B", "batch_size": 2, "lora": 16, "checkpointing": True}
 TRIALS = {
     "stem": Trial(RESNET18),
     "pooling": Trial(RESNET18),

@@ -48,6 +48,8 @@ def time_training(
     try:
         # The first steps may compile, and must get their memory back from the driver.
         rough_step_s = min(_run_steps(step, 1) for _ in range(2))
+        if DEVICE.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         return _run_steps(step, max(fewest_steps, math.ceil(ROUND_S / rough_step_s)))
     except torch.OutOfMemoryError:
         return math.inf

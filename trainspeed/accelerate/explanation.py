@@ -11,6 +11,7 @@ from collections import defaultdict
 from torch import nn
 
 from trainspeed.accelerate import compiler, rewrite
+from trainspeed.accelerate.compiled_blocks.offloading import OFFLOADED_BLOCKS
 from trainspeed.accelerate.rewrite import Rewrite
 
 
@@ -83,6 +84,8 @@ def describe_layers(model: nn.Module, rows: list[Rewrite]) -> list[str]:
         if row.supported_calls:
             line += f", for calls {row.supported_calls}"
         lines.append(line)
+    if offloaded := sum(layer in OFFLOADED_BLOCKS for layer in name_of):
+        lines.append(f"offloaded the inputs of {offloaded} checkpointed blocks to host memory")
     lines += _describe_inactive(model, list(changed))
     for (row, reason), names in unchanged.items():
         subject = "it" if len(names) == 1 else "each"

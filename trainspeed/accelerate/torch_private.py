@@ -260,6 +260,29 @@ def get_side_effects_wrapper() -> Callable[..., Any] | None:
     return getattr(dynamo_utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
 
 
+# Saved tensors
+
+
+def replace_saved_tensor(
+    output: Tensor, tensor: Tensor, replacement: Any, unpack: Callable[[Any], Tensor]
+) -> None:
+    """Makes the compiled graph behind `output` hold `replacement`, wherever it has saved `tensor`.
+
+    The backward pass then calls `unpack(replacement)`. Nothing is replaced if other saved-tensor
+    hooks are in charge.
+    """
+    for saved in getattr(output.grad_fn, "_raw_saved_tensors", ()):
+        is_plain = saved.unpack_hook is None and type(saved.data) is Tensor
+        if is_plain and saved.data.device == tensor.device and saved.data.is_set_to(tensor):
+            saved.register_hooks(lambda _: replacement, unpack)
+
+
+def _check_saved_tensors() -> bool:
+    attributes = dir(torch._C._autograd.SavedTensor)
+    has_attributes = {"data", "unpack_hook", "register_hooks"}.issubset(attributes)
+    return has_attributes and hasattr(torch._C._FunctionBase, "_raw_saved_tensors")
+
+
 # Compiler options
 
 # Each of these Inductor options takes a custom pass. They are listed in the order that they run.
@@ -474,6 +497,7 @@ CHECKS: dict[str, Callable[[], object]] = {
     "compiler": lambda: DYNAMO_CAN_TRACE_CHECKS,
     "parametrisations": lambda: isinstance(parametrize._cache_enabled, int),
     "versions": _check_version_counter,
+    "saved tensors": _check_saved_tensors,
     "passes": _check_custom_passes,
     "real tensors": lambda: isinstance(with_real_tensors(), contextlib.AbstractContextManager),
     "assertions": _check_assertions,

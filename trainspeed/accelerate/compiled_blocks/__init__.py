@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from trainspeed.accelerate import compiler, forward, rewrite, torch_private
 from trainspeed.accelerate.blocks import has_sublayers, repeated_blocks
-from trainspeed.accelerate.compiled_blocks import late_logits, own_checkpoints
+from trainspeed.accelerate.compiled_blocks import late_logits, offloading, own_checkpoints
 
 # Nothing is fused across the end of a block, which costs an extra elementwise kernel on its output.
 # That is negligible next to the matmuls of a block with this many weights.
@@ -196,6 +196,7 @@ def build_compiled_calls(
         blocks = [part for block in blocks for part in _parts_without_cache(block)]
     compiled_calls: CompiledCalls = {}
     call_by_signature = {}
+    offloader = offloading.Offloader()
     for block in blocks:
         signature = _signature(block)
         if signature not in call_by_signature:
@@ -203,8 +204,9 @@ def build_compiled_calls(
                 compile_separately(function, dynamic, get_options, backend)
                 for function in (torch_private.call_uncompiled, own_checkpoints.call_function)
             )
+            call_whole_block = partial(offloader.call_block, partial(_call_block, compiled_block))
             call_by_signature[signature] = partial(
-                own_checkpoints.call_block, partial(_call_block, compiled_block), compiled_function
+                own_checkpoints.call_block, call_whole_block, compiled_function
             )
         compiled_calls[block] = _bind_weakly(call_by_signature[signature], block)
 
