@@ -110,8 +110,18 @@ def test_the_rewrites_replace_the_choice_of_attention_only_if_they_reach_it(
 ):
     job = Job(monkeypatch, {"attention": 1.2, "compile": 1.5, "rewrite": 1.1}, steps=20_000)
     job.compiles_attention = lambda: compiles_attention
-    kept = job.run().kept
-    assert "rewrite" in kept and ("attention" in kept) != compiles_attention
+    result = job.run()
+    assert "rewrite" in result.kept and ("attention" in result.kept) != compiles_attention
+    if compiles_attention:
+        assert result.why_not_kept("attention").endswith("have taken its place")
+
+
+def test_compiling_does_not_wait_for_the_speedup_of_the_smaller_changes(monkeypatch):
+    job = Job(monkeypatch, {"attention": 1.2, "compile": 1.5}, steps=20_000, is_length_known=True)
+    while job.compiled_at is None:
+        job.run(until=job.step + 1)
+    assert "attention" in job.search.kept and job.search.speedup() is None
+    assert job.run().speedup()
 
 
 def test_a_change_that_was_dropped_for_its_noise_is_reported_with_its_range():

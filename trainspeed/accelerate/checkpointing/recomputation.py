@@ -47,14 +47,15 @@ BLOCK_NAMES: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictiona
 _MODIFIES_LARGE_TENSORS: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
-def capture_rng_states(devices: set[torch.device]) -> list[Callable[[], object]]:
+def capture_rng_states(
+    devices: set[torch.device], torch_generators_only: bool = False
+) -> list[Callable[[], object]]:
     """Returns, for each global random generator, a function that restores its current state."""
-    restorers: list[Callable[[], object]] = [
-        partial(torch.set_rng_state, torch.get_rng_state()),
-        partial(random.setstate, random.getstate()),
-    ]
-    if numpy := sys.modules.get("numpy"):
-        restorers.append(partial(numpy.random.set_state, numpy.random.get_state()))
+    restorers: list[Callable[[], object]] = [partial(torch.set_rng_state, torch.get_rng_state())]
+    if not torch_generators_only:
+        restorers.append(partial(random.setstate, random.getstate()))
+        if numpy := sys.modules.get("numpy"):
+            restorers.append(partial(numpy.random.set_state, numpy.random.get_state()))
     for device in devices:
         if device.type not in ("cpu", "meta"):
             backend = getattr(torch, device.type)
@@ -74,11 +75,12 @@ class ForwardSettings:
     """The global state during a forward pass, which may have changed when it is recomputed.
 
     It consists of the random generators, autocast, the attention backends and the default device.
+    A traced graph can draw only from PyTorch's generators, whose states are quicker to record.
     """
 
-    def __init__(self, devices: set[torch.device]) -> None:
-        self._devices = devices
-        self._rng_restorers = capture_rng_states(devices)
+    def __init__(self, devices: set[torch.device], torch_generators_only: bool = False) -> None:
+        self._capture_rng_states = partial(capture_rng_states, devices, torch_generators_only)
+        self._rng_restorers = self._capture_rng_states()
         device_types = {"cpu", *(device.type for device in devices)}
         self._autocast_states = [
             (name, torch.get_autocast_dtype(name), torch.is_autocast_enabled(name))
@@ -93,7 +95,7 @@ class ForwardSettings:
         """Restores the recorded state and enables gradients, until the context exits."""
         with contextlib.ExitStack() as stack:
             # These callbacks put the generators back into their current states on exit.
-            for restore_current in capture_rng_states(self._devices):
+            for restore_current in self._capture_rng_states():
                 stack.callback(restore_current)
             for restore_recorded in self._rng_restorers:
                 restore_recorded()

@@ -41,7 +41,7 @@ def _count_weights(module: nn.Module) -> int:
     return count
 
 
-def _signature(block: nn.Module) -> tuple[Any, ...]:
+def block_signature(block: nn.Module) -> tuple[Any, ...]:
     """Returns the block's class and parameter shapes. Blocks that agree on these share a graph."""
     shapes = [
         None if nn.parameter.is_lazy(weight) else weight.shape for weight in block.parameters()
@@ -65,14 +65,18 @@ def suits(model: nn.Module, fewest_weights: int | None = None) -> bool:
         return False
     min_weights = LARGE_BLOCK_WEIGHTS if fewest_weights is None else fewest_weights
     large = [block for block in repeated_blocks(model) if _count_weights(block) >= min_weights]
-    counts = Counter(_signature(block) for block in large)
-    identical = [block for block in large if counts[_signature(block)] >= MIN_IDENTICAL_BLOCKS]
+    counts = Counter(block_signature(block) for block in large)
+    identical = [block for block in large if counts[block_signature(block)] >= MIN_IDENTICAL_BLOCKS]
     weights_in_blocks = sum(_count_weights(block) for block in identical)
     return 3 * weights_in_blocks > _count_weights(model)
 
 
 def compile_separately(
-    function: Any, dynamic: bool | None, get_options: OptionsGetter, backend: Any
+    function: Any,
+    dynamic: bool | None,
+    get_options: OptionsGetter,
+    backend: Any,
+    fullgraph: bool = False,
 ) -> Callable[..., Any]:
     """Returns a version of the function that is compiled on first use and has its own graph cache.
 
@@ -83,7 +87,9 @@ def compile_separately(
     @cache
     def get_compiled() -> Callable[..., Any]:
         duplicate = FunctionType(function.__code__.replace(), function.__globals__)
-        compiled = torch.compile(duplicate, dynamic=dynamic, options=get_options(), backend=backend)
+        compiled = torch.compile(
+            duplicate, fullgraph=fullgraph, dynamic=dynamic, options=get_options(), backend=backend
+        )
         return torch_private.with_specialized_floats(compiled) if dynamic else compiled
 
     def call(*arguments: Any) -> Any:
@@ -198,7 +204,7 @@ def build_compiled_calls(
     call_by_signature = {}
     offloader = offloading.Offloader()
     for block in blocks:
-        signature = _signature(block)
+        signature = block_signature(block)
         if signature not in call_by_signature:
             compiled_block, compiled_function = (
                 compile_separately(function, dynamic, get_options, backend)

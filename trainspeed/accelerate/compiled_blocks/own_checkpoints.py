@@ -56,6 +56,7 @@ def call_block(
             all_keywords = function.keywords | keywords
             return call_compiled_function(function.func, (block, *inputs), all_keywords)
 
+        compiled.__wrapped__ = function  # type: ignore[attr-defined]
         return checkpoint(compiled, *inputs, **options)
 
     vars(block)[CHECKPOINT_ATTRIBUTE] = checkpoint_compiled

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import os
 import weakref
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch._functorch import config as autograd_config
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 from trainspeed.accelerate import torch_private
 from trainspeed.features.watch.messages import DEPENDENT_OUTPUTS
@@ -52,19 +54,13 @@ class Backend:
         self, graph: GraphModule, example_inputs: list[Any], options: Any = None
     ) -> Callable[..., Any]:
         self.graphs_seen += 1
-        if _has_custom_function(graph):
-            self._on_failure("compile", CUSTOM_FUNCTION)
-            return graph.forward
-        if reason := _why_unsafe_to_compile(graph):
-            self.why_uncompiled = reason
-            return graph.forward
-        operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
-        if self.ran_out_of_time or not self._may_compile(operations):
-            self.ran_out_of_time = True
-            return graph.forward
+        if not self._accepts(graph):
+            return _with_eager_checkpoints(graph).forward
 
         _make_cpp_builds_atomic()
-        eager = copy.deepcopy(graph)  # The compiler's passes change the original.
+        # The compiler's passes change the original.
+        eager = _with_eager_checkpoints(copy.deepcopy(graph))
+        is_checkpoint = _is_one_checkpoint(graph)
         # By default, Inductor draws different random numbers than eager code does, and skips the
         # rounding to 16 bits between fused operations. A training call would then disagree with
         # the same call under `no_grad`.
@@ -81,13 +77,69 @@ class Backend:
             return eager.forward
         self.graphs_compiled += 1
         is_cuda_graph = bool(options.get("triton.cudagraphs"))
-        compiled_graph = CompiledGraph(compiled, eager, is_cuda_graph, self._on_failure)
+        compiled_graph = CompiledGraph(
+            compiled,
+            eager,
+            self._on_failure,
+            is_cuda_graph=is_cuda_graph,
+            is_checkpoint=is_checkpoint,
+        )
         self._graphs.add(compiled_graph)
         return compiled_graph.run
+
+    def _accepts(self, graph: GraphModule) -> bool:
+        """Returns whether the graph is safe to compile, and whether there is time for that."""
+        if _has_custom_function(graph):
+            self._on_failure("compile", CUSTOM_FUNCTION)
+            return False
+        for module in _graph_modules(graph):
+            if reason := _why_unsafe_to_compile(module):
+                self.why_uncompiled = reason
+                return False
+        operations = sum(node.op.startswith("call") for node in _all_nodes(graph))
+        self.ran_out_of_time = self.ran_out_of_time or not self._may_compile(operations)
+        return not self.ran_out_of_time
 
     @property
     def has_recomputed_graph(self) -> bool:
         return any(graph.is_recomputed for graph in self._graphs)
+
+
+def _graph_modules(graph: GraphModule) -> list[GraphModule]:
+    """Returns the graph and its subgraphs, such as that of a checkpoint."""
+    return [module for module in graph.modules() if isinstance(module, GraphModule)]
+
+
+def _all_nodes(graph: GraphModule) -> list[Node]:
+    return [node for module in _graph_modules(graph) for node in module.graph.nodes]
+
+
+def _is_one_checkpoint(graph: GraphModule) -> bool:
+    """Returns whether the graph calls a checkpoint, and computes no tensor outside of it."""
+    calls = [
+        node
+        for node in graph.graph.nodes
+        if node.op.startswith("call") and node.target is not operator.getitem
+    ]
+    return len(calls) == 1 and torch_private.is_checkpoint(calls[0])
+
+
+def _eager_checkpoint(subgraph: GraphModule, *inputs: Any) -> Any:
+    return checkpoint(subgraph.forward, *inputs, use_reentrant=False)
+
+
+def _with_eager_checkpoints(graph: GraphModule) -> GraphModule:
+    """Makes a graph's checkpoints work without the compiler, in place, and returns the graph.
+
+    Dynamo's checkpoint operator only marks a subgraph for the compiler. Run eagerly, it either
+    keeps all activations or recomputes with different random numbers, depending on the version.
+    """
+    for module in _graph_modules(graph):
+        for node in filter(torch_private.is_checkpoint, module.graph.nodes):
+            node.target = _eager_checkpoint
+            node.kwargs = {}
+            module.recompile()
+    return graph
 
 
 def _has_custom_function(graph: GraphModule) -> bool:
@@ -96,12 +148,7 @@ def _has_custom_function(graph: GraphModule) -> bool:
     Dynamo traces such a function's backward pass with gradients off, so even the uncompiled graph
     has lost its second derivative.
     """
-    for module in graph.modules():
-        if not isinstance(module, GraphModule):
-            continue
-        if any("autograd_function_apply" in str(node.target) for node in module.graph.nodes):
-            return True
-    return False
+    return any("autograd_function_apply" in str(node.target) for node in _all_nodes(graph))
 
 
 def _why_unsafe_to_compile(graph: GraphModule) -> str | None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from trainspeed.accelerate import compiled_blocks, compiler, rewrite, torch_private
+from trainspeed.features.watch.worker.fast import compiled_checkpoints
 from trainspeed.features.watch.worker.fast.backend_flags import overridden
 from trainspeed.features.watch.worker.fast.compile_backend import Backend
 
@@ -69,6 +70,7 @@ class CompiledModel:
                 )
                 for layer, call in block_calls.items():
                     setattr(layer, torch_private.COMPILED_CALL, call)
+                compiled_checkpoints.install(block_calls, dynamic, options, backend)
         finally:
             self._patches = _extract_patches(attributes_before)
 

@@ -66,9 +66,16 @@ class CompiledGraph:
     """One graph, in both its compiled and its eager form."""
 
     def __init__(
-        self, compiled: Any, eager: GraphModule, is_cuda_graph: bool, on_failure: OnFailure
+        self,
+        compiled: Any,
+        eager: GraphModule,
+        on_failure: OnFailure,
+        *,
+        is_cuda_graph: bool,
+        is_checkpoint: bool,
     ) -> None:
         self.eager = eager
+        self._is_checkpoint = is_checkpoint
         self.is_cuda_graph = is_cuda_graph
         self.on_failure = on_failure
         # True once a checkpoint around the graph has run it again in a backward pass.
@@ -78,18 +85,19 @@ class CompiledGraph:
         self._recorded_addresses: set[tuple[int, ...]] = set()
         # The first call sets the following attributes, and Dynamo's guards keep them valid for
         # later calls. The indices are positions among the inputs. "Trained" means `requires_grad`.
-        self.tensor_indices: list[int] = []
+        self._has_classified_inputs = False
         self.trained_indices: list[int] = []
         self.devices: set[torch.device] = set()
         # The indices of the small buffers, such as running statistics, that are copied before each
         # call, so that an eager rerun sees their earlier values. A group has one dtype and device.
         self.copied_groups: list[list[int]] = []
+        # The other tensors are saved through autograd, which notices if they change.
+        self.saved_indices: list[int] = []
 
     def run(self, *inputs: Any) -> Sequence[Any]:
         """Runs the compiled forward pass, and returns outputs whose backward pass is a `_Call`."""
         self.is_recomputed |= torch_private.is_in_backward()
-        is_first_call = not self.tensor_indices
-        if is_first_call:
+        if not self._has_classified_inputs:
             self._classify_inputs(inputs)
         if self.is_cuda_graph:
             self._count_recordings(inputs)
@@ -121,9 +129,12 @@ class CompiledGraph:
 
     def _classify_inputs(self, inputs: Sequence[Any]) -> None:
         tensors = {index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)}
-        self.tensor_indices = list(tensors)
+        self._has_classified_inputs = True
         self.trained_indices = [index for index, tensor in tensors.items() if tensor.requires_grad]
         self.devices = {tensor.device for tensor in tensors.values()}
+        if self._is_checkpoint:
+            # The script's own checkpoint would use the values that its inputs have in backward.
+            return
         groups = defaultdict(list)
         for index, tensor in tensors.items():
             if (
@@ -132,6 +143,8 @@ class CompiledGraph:
                 and tensor.numel() <= MAX_COPIED_NUMEL
             ):
                 groups[tensor.dtype, tensor.device].append(index)
+            else:
+                self.saved_indices.append(index)
         self.copied_groups = list(groups.values())
 
     def _count_recordings(self, inputs: Sequence[Any]) -> None:
@@ -171,16 +184,12 @@ class _Call:
 
     def __init__(self, graph: CompiledGraph, inputs: Sequence[Any]) -> None:
         self.graph = graph
-        self._forward_settings = ForwardSettings(graph.devices)
+        self._forward_settings = ForwardSettings(graph.devices, torch_generators_only=True)
         self._copied_groups = graph.copied_groups
         self._copies = [
             _flat_copy([inputs[index] for index in group]) for group in self._copied_groups
         ]
-        # The tensors that are not copied are saved through autograd, which notices if they change.
-        copied_indices = {index for group in self._copied_groups for index in group}
-        self.saved_indices = [
-            index for index in graph.tensor_indices if index not in copied_indices
-        ]
+        self.saved_indices = graph.saved_indices
         self._inputs = list(inputs)
         for index in self.saved_indices:
             self._inputs[index] = None

@@ -173,12 +173,10 @@ class Search:
     def why_not_kept(self, change: str) -> str:
         if obstacle := self._target.obstacle(change):
             return obstacle
-        if change in self._drop_reasons:
-            return self._drop_reasons[change]
         if any(change in trial.changes for trial in self._won_trials):
             # Only "attention" can win its trial and not be kept without an obstacle. See `kept`.
             return f"{SCRIPT_CHANGES['rewrite']} have taken its place"
-        return "the script ended before it was timed"
+        return self._drop_reasons.get(change, "the script ended before it was timed")
 
     def _drop(self, changes: Iterable[str], reason: str) -> None:
         """Records the reason to report for these changes if they end up not being kept."""
@@ -193,7 +191,10 @@ class Search:
         # with the new layout.
         yield from self._try_change("channels_last", "cudnn_benchmark")
         yield from self._try_change("attention")
-        yield from self._measure_speedup()
+        # Measuring takes many steps, so it is put off if the larger gain of compiling can come now.
+        compiling = self._possible(frozenset({"compile", "rewrite"}))
+        if "compile" not in compiling or self._why_too_costly(compiling):
+            yield from self._measure_speedup()
         share = self._improvable_share()
         if share < MIN_SHARE_TO_COMPILE:
             reason = f"the model and the optimizer take only {share:.0%} of a step"
@@ -322,20 +323,22 @@ class Search:
         """
         return 1.0 if self._target.is_on_gpu else min(1.0, self._training_share)
 
-    def _wait_until_affordable(self, changes: Changes) -> TakesSteps[None]:
+    def _why_too_costly(self, changes: Changes) -> str | None:
+        """Returns the reason to report if the budget does not allow a trial of these changes."""
         # If the candidate is much slower, its windows lose about one more window's worth of time.
         window_s = self._window_steps() * self._step_s
         cost_s = self._target.preparation_s(changes, self._step_s) + window_s
-        while True:
-            steps_left = self._target.steps_left(self._step_s)
-            is_length_known = not math.isinf(steps_left)
-            if is_length_known:
-                self._budget.remaining_s = steps_left * self._step_s * self._improvable_share()
-            else:
-                self._budget.remaining_s = 0
-            if self._budget.allows(cost_s):
-                break
-            self._drop(changes, _too_costly(cost_s, is_length_known))
+        steps_left = self._target.steps_left(self._step_s)
+        is_length_known = not math.isinf(steps_left)
+        if is_length_known:
+            self._budget.remaining_s = steps_left * self._step_s * self._improvable_share()
+        else:
+            self._budget.remaining_s = 0
+        return None if self._budget.allows(cost_s) else _too_costly(cost_s, is_length_known)
+
+    def _wait_until_affordable(self, changes: Changes) -> TakesSteps[None]:
+        while reason := self._why_too_costly(changes):
+            self._drop(changes, reason)
             yield from self._sleep()
         for name in changes:
             self._drop_reasons.pop(name, None)
