@@ -53,6 +53,7 @@ def test_names_as_people_type_them(typed, name):
         ("A100", "A100-SXM4-40GB"),
         ("4060 Ti", "Ti 16GB, .* Ti 8GB"),
         ("4099", "Did you mean"),
+        ("12 GB", "--memory-limit 12`"),
         ("", "Unknown GPU"),
     ],
 )

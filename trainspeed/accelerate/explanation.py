@@ -17,7 +17,8 @@ from trainspeed.accelerate.rewrite import Rewrite
 
 def _summarize_layers(model: nn.Module, layer_names: list[str]) -> str:
     """Names one or two layers. Of more, it gives the number, the classes, the first and last."""
-    names = [name or "the model" for name in layer_names]
+    # The layers of an nn.Sequential have numbers for names, which could be mistaken for counts.
+    names = [f"model[{name}]" if name.isdigit() else name or "the model" for name in layer_names]
     if len(names) <= 2:
         return " and ".join(names)
     classes = sorted({type(model.get_submodule(name)).__name__ for name in layer_names})

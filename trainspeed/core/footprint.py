@@ -59,6 +59,8 @@ class Footprint:
     # The part of `compiled_held_bytes` that a fused loss saves by overwriting the logits with their
     # gradient.
     logits_bytes: int = 0
+    # The part of `compiled_held_bytes` that waits in host memory if the model is compiled by block.
+    offloaded_bytes: int = 0
     # Memory at the activations' peak that does not grow with the batch, such as cast weights.
     held_once_bytes: int = 0
     # Memory that is held late in the step, at the end of the backward pass, besides the gradients.
@@ -109,7 +111,7 @@ FLOP_FIELDS = (
     "fp8_flops",
 )
 TRAFFIC_FIELDS = ("traffic_bytes", "adapter_traffic_bytes", "product_traffic_bytes")
-ACTIVATION_FIELDS = ("held_bytes", "compiled_held_bytes", "logits_bytes")
+ACTIVATION_FIELDS = ("held_bytes", "compiled_held_bytes", "logits_bytes", "offloaded_bytes")
 
 
 @dataclass(frozen=True)

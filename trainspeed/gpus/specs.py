@@ -346,7 +346,9 @@ def _similar_names(text: str, gpus: Sequence[GpuSpecs]) -> list[str]:
 
 
 def _unknown_name_error(text: str, gpus: Sequence[GpuSpecs]) -> InputError:
-    if similar := _similar_names(text, gpus):
+    if size := re.fullmatch(r"\s*(\d+)\s*(GB|GiB|G)\s*", text, re.IGNORECASE):
+        hint = f"Name a GPU, or use `estimate --memory-limit {size[1]}` for any GPU of that size."
+    elif similar := _similar_names(text, gpus):
         hint = f"Did you mean {' or '.join(similar)}?"
     else:
         hint = "To add it, run `doctor --probe` on that GPU to measure its peak rates."

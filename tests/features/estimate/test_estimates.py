@@ -353,3 +353,25 @@ def test_a_gpu_that_is_too_small_shows_no_speed_except_in_json(estimate):
     fitting, too_small = estimate(arguments, as_json=False).out.splitlines()[2:4]
     assert " yes " in fitting and " to " in fitting
     assert re.fullmatch(r"RTX 4090 +~[\d.]+ GiB +[\d.]+ GiB +NO +~\d+ +estimated *", too_small)
+
+
+def test_a_memory_limit_lists_only_the_gpus_that_have_that_much(estimate):
+    result = estimate("-m ResNet50 --memory-limit 12")
+    devices = " ".join(row["device"] for row in result.rows)
+    assert "RTX 3060" in devices and "1080 Ti" not in devices and "Left out" not in result.err
+
+
+def test_offloaded_inputs_are_left_out_as_far_as_a_small_host_can_hold_them(estimate):
+    case = "-m Llama_8B --lora 16 --weight-dtype nf4 --checkpointing --fast"
+    assert estimate(f"{case} -b 1 -s 3072 --on 4060").row["fits"]
+    # An H200 measured 6.70 GiB.
+    peak_bytes = estimate(f"{case} -b 2 -s 2048 --on 4090").row["peak_memory_bytes"]
+    assert peak_bytes == pytest.approx(6.70 * GIB, rel=0.04)
+
+    peaks = [
+        estimate(f"{case} -b {b} -s 2048 --on 4090").row["peak_memory_bytes"] for b in (1, 2, 8, 9)
+    ]
+    inputs_per_sample = 30 * 2048 * 4096 * 2
+    assert (peaks[3] - peaks[2]) - (peaks[1] - peaks[0]) == pytest.approx(
+        inputs_per_sample, rel=0.01
+    )

@@ -312,3 +312,12 @@ def test_panels_of_the_same_settings_say_what_their_results_leave_unknown(cli, s
     options = ["-m", "ResNet50", "-b", "64", "-s", "224", "--precision", "stock", "--db", shipped]
     out = " ".join(cli("plot", "--compare", *options).out.split())
     assert "train, stock (not recorded: classes, optimizer," in out
+
+
+def test_the_panels_of_one_model_have_one_scale(cli, drawn):
+    runs = [make_run(0.1, precision="fp32"), make_run(0.02, precision="bf16")]
+    with Store().importing() as db:
+        Store().put(db, runs)
+    assert cli("plot", "--compare", "-m", "*").status == 0
+    limits = [axes.get_xlim() for axes in drawn[0].axes]
+    assert len(limits) >= 2 and len(set(limits)) == 1

@@ -101,5 +101,5 @@ def test_recompiling_distributed_checkpoints_and_a_stateful_loader_on_slow_stora
     assert compiling["batch_size"] == 2
     assert (waiting["limited_by"], waiting["workers"]) == ("data", 2)
     piece = advice(waiting)["workers"]
-    assert "idle" in piece["text"]
+    assert "use the CPU only" in piece["text"]
     assert "StatefulDataLoader(" in piece["place"]

@@ -322,6 +322,14 @@ def test_workers_are_judged_by_their_cpu_time(busy, words):
     assert words in advice.advise(as_run(training), training)[0].text
 
 
+def test_the_number_of_workers_that_a_script_already_has_is_never_advised():
+    loader = WatchedLoader(16 * advice.MAX_WORKERS_PER_CORE, True, True, None)
+    training = make_training([step(0.1, 0.05)] * 50, make_script(loader=loader))
+    training.worker_load.busy_share = lambda: 0.01
+    text = advice.advise(as_run(training), training)[0].text
+    assert "__getitem__" in text and "Try num_workers" not in text
+
+
 @pytest.mark.parametrize(("wait_s", "gets_workers"), [(0.0002, False), (0.002, True)])
 def test_workers_are_not_advised_for_a_loader_that_is_faster_than_they_are(wait_s, gets_workers):
     script = make_script(loader=WatchedLoader(0, True, False, None))

@@ -31,6 +31,8 @@ PROBE_BYTES = 2**24
 PROBE_REPEATS = 5
 # Pinned memory cannot be swapped out, so all GPUs together may fill only this share of the host's.
 HOST_MEMORY_SHARE = 1 / 8
+# The GPU holds the input of the running block, and the one that is being copied.
+INPUTS_ON_GPU = 2
 
 # Holds the blocks whose input has been offloaded, for `explain`.
 OFFLOADED_BLOCKS: weakref.WeakSet[nn.Module] = weakref.WeakSet()

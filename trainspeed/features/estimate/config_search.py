@@ -25,6 +25,8 @@ NEARLY_AS_FAST = 0.97
 # A remedy may suggest LoRA at this rank, and an input size as small as this.
 SUGGESTED_LORA_RANK = 16
 MIN_SUGGESTED_INPUT_SIZE = 256
+# A remedy starts with these words if some change is enough.
+WOULD_FIT = "the job would fit with"
 
 # New values for some fields of a `Config`.
 Change = dict[str, Any]
@@ -104,7 +106,7 @@ class ConfigSearch:
                 if fit.batch_size >= changed_case.min_batch_size:
                     peak = units.memory(sum(parts.values()))
                     options = _options_between(config, changed)
-                    return f"the job would fit with {options}, and then use about {peak}"
+                    return f"{WOULD_FIT} {options}, and then use about {peak}"
                 required[changed] = memory.required_bytes(parts)
         return _describe_shortfall(config, required, lower_bound, available)
 

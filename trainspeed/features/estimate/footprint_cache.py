@@ -17,6 +17,7 @@ LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "bitsandbyt
 # These folders of trainspeed hold the code that builds and traces a model.
 TRACING_FOLDERS = (
     "accelerate/checkpointing",
+    "accelerate/compiled_blocks",
     "benchmark/worker/torch",
     "core/worker",
     "features/estimate/worker",

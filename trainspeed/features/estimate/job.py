@@ -16,6 +16,7 @@ from trainspeed.core.observer import SILENT, Observer
 from trainspeed.core.precisions import BF16, STOCK
 from trainspeed.core.record import Row
 from trainspeed.core.tasks import TaskDescription
+from trainspeed.core.units import GIB
 from trainspeed.features.estimate import assumed_task, memory, recipe_code, usual_script
 from trainspeed.features.estimate.case_planner import CasePlanner, runnable_config
 from trainspeed.features.estimate.config_search import ConfigSearch
@@ -182,6 +183,12 @@ def _estimate_on_gpu(entry: Entry, fit: bool, search: ConfigSearch) -> GpuEstima
     )
 
 
+def _is_below_memory_limit(gpu: GpuSpecs, config: Config) -> bool:
+    if not config.memory_limit or not gpu.memory_bytes:
+        return False
+    return gpu.memory_bytes < config.memory_limit * GIB
+
+
 def estimate(
     entry: Entry,
     gpu_names: Sequence[str],
@@ -218,6 +225,8 @@ def estimate(
 
     estimates = []
     for gpu in gpus.values():
+        if not requested_names and _is_below_memory_limit(gpu, config):
+            continue
         search = ConfigSearch(planner, estimator, gpu, reference_case.settings)
         try:
             result = _estimate_on_gpu(entry, fit, search)

@@ -19,6 +19,9 @@ from trainspeed.features.estimate.roofline import Settings, optimizer_of, uses_c
 FRAGMENTATION = 0.15
 # cuBLAS keeps workspaces for the forward and the backward pass.
 WORKSPACE_BYTES = 64 * 2**20
+# A host with 16 GiB may hold this much of the checkpointed blocks' inputs. A larger host holds more,
+# so its GPU then needs less than the estimate.
+MAX_OFFLOADED_BYTES = 2 * 2**30
 # These parts have the same size in every step, so they cause no fragmentation. Only measured
 # curves have a "resident" part.
 CONSTANT_PARTS = ("weights", "gradients", "optimizer_state", "resident")
@@ -36,14 +39,15 @@ class _Moment(NamedTuple):
     other: float
 
 
-def _activation_bytes_per_sample(footprint: Footprint, settings: Settings) -> int:
-    """Returns one sample's peak activation memory, which a footprint calls "held" bytes."""
+def _activation_bytes(footprint: Footprint, settings: Settings, batch_size: int) -> int:
+    """Returns a batch's peak activation memory, which a footprint calls "held" bytes."""
     if not settings["compile"]:
-        return footprint.held_bytes
-    if uses_compiler_passes(settings):
-        # The fused loss writes the gradient of the logits over the logits.
-        return footprint.compiled_held_bytes - footprint.logits_bytes
-    return footprint.compiled_held_bytes
+        return batch_size * footprint.held_bytes
+    if not uses_compiler_passes(settings):
+        return batch_size * footprint.compiled_held_bytes
+    # The fused loss writes the gradient of the logits over the logits.
+    held_bytes = batch_size * (footprint.compiled_held_bytes - footprint.logits_bytes)
+    return held_bytes - min(batch_size * footprint.offloaded_bytes, MAX_OFFLOADED_BYTES)
 
 
 def _fsdp_gathered_bytes(footprint: Footprint, settings: Settings) -> float:
@@ -90,7 +94,7 @@ def _fullest_moment(
     updates_in_place = settings["fused_optimizer"] or optimizer_of(settings).state_number_bytes
     backward_start = _Moment(
         gradients=gradient_bytes if keeps_gradients else 0,
-        activations=batch_size * _activation_bytes_per_sample(footprint, settings),
+        activations=_activation_bytes(footprint, settings, batch_size),
         other=other_at_start,
     )
     backward_end = _Moment(gradients=gradient_bytes, activations=0, other=other_at_end)

@@ -9,6 +9,7 @@ from trainspeed.core.machine import CONTEXT_BYTES
 from trainspeed.core.optimizers import OPTIMIZERS
 from trainspeed.core.precisions import BF16, FP8, FP16, NF4, low_precision_dtype
 from trainspeed.features.estimate import memory, recipe_code
+from trainspeed.features.estimate.config_search import WOULD_FIT
 from trainspeed.features.estimate.estimates import CAVEATS, ESTIMATED, GpuEstimate
 from trainspeed.features.estimate.job import Job
 from trainspeed.gpus import specs
@@ -286,12 +287,12 @@ def _fit_details(estimate: GpuEstimate) -> str:
     """Describes the choice of --fit for one GPU, on indented lines."""
     lines = [str(estimate.command), _memory_line(estimate)]
     if estimate.fits is False:
-        remedy = str(estimate.remedy)
-        capitalized = remedy[0].upper() + remedy[1:]
         lines.append(
             "None of the recipes that --fit tried fits, and this one needs the least memory. "
-            f"{capitalized}."
+            f"Starting from this command, {estimate.remedy}."
         )
+        if str(estimate.remedy).startswith(WOULD_FIT):
+            lines.append("To get the code, run `estimate --fit` again with those options.")
     elif compromises := list(_compromises(estimate)):
         lines.append(f"To make the job fit, --fit had to {' and to '.join(compromises)}.")
     return "".join(f"\n  {line}" for line in lines)

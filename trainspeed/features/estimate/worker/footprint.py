@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainspeed.accelerate.blocks import repeated_blocks
 from trainspeed.accelerate.checkpointing import checkpoint_blocks, mark_stateless_blocks
+from trainspeed.accelerate.compiled_blocks import offloading
 from trainspeed.benchmark.protocol import Inspect
 from trainspeed.benchmark.worker.torch import precision
 from trainspeed.benchmark.worker.torch.inspected_model import InspectedModel
@@ -175,6 +176,19 @@ def _hugging_face_task(inspected: InspectedModel) -> HuggingFaceTask | None:
     )
 
 
+def _record_offloaded_inputs(model: nn.Module) -> dict[nn.Module, int]:
+    """Returns a dictionary that will collect the bytes of each input that could be offloaded."""
+    inputs_by_block = {}
+
+    def record(block: nn.Module, args: tuple[Any, ...]) -> None:
+        if args and offloading.is_worth_offloading(block, args[0]):
+            inputs_by_block[block] = args[0].nbytes
+
+    for block in repeated_blocks(model):
+        block.register_forward_pre_hook(record)
+    return inputs_by_block
+
+
 def _trace_on(device: torch.device, request: FindFootprint, counts: Counts) -> Footprints:
     """Returns the model's footprint as it is, and with checkpointing if that applies."""
     inspected = _build_for_tracing(request.inspect, counts, device)
@@ -207,7 +221,15 @@ def _trace_on(device: torch.device, request: FindFootprint, counts: Counts) -> F
         # no user code can patch them.
         mark_stateless_blocks(inspected.model)
     checkpoint_blocks(inspected.model)
-    return replace(footprints, checkpointed=trace())
+    inputs_by_block = _record_offloaded_inputs(inspected.model)
+    checkpointed = trace()
+    # Only the registry's models are known to be compiled by block under --fast.
+    if inspected.file.ref.size and not inspected.file.is_user_file:
+        offloaded_bytes = sum(list(inputs_by_block.values())[offloading.INPUTS_ON_GPU :])
+        checkpointed = replace(
+            checkpointed, offloaded_bytes=offloaded_bytes // inspected.batch_size
+        )
+    return replace(footprints, checkpointed=checkpointed)
 
 
 def find_footprint(request: FindFootprint, counts: Counts) -> Footprints:

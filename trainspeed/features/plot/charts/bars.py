@@ -54,6 +54,8 @@ class Panel(NamedTuple):
     axis_label: str
     # Bars that are longer than this are cut off, and end in an arrow.
     axis_limit: float | None = None
+    # Panels with the same model and axis label share a scale, so that their bars can be compared.
+    model: str | None = None
 
 
 def _line_count(text: str) -> int:
@@ -112,8 +114,15 @@ def _draw_bar(axes: Axes, position: int, bar: Bar, fill: Fill) -> None:
     )
 
 
-def _axis_end(panel: Panel, reference: float | None) -> float:
-    return 1.005 * max(reference or 0, *(bar.high for bar in panel.bars))
+def _axis_end(panel: Panel, panels: Sequence[Panel], reference: float | None) -> float:
+    same_scale = [panel]
+    if panel.model:
+        same_scale = [
+            other
+            for other in panels
+            if other.model == panel.model and other.axis_label == panel.axis_label
+        ]
+    return 1.005 * max(reference or 0, *(bar.high for other in same_scale for bar in other.bars))
 
 
 def _fit_widths(
@@ -127,7 +136,7 @@ def _fit_widths(
     # Each pair has the share of the axis that a bar takes, and the inches needed after it.
     extents = [(1.0, VALUE_PADDING_IN)]
     for panel in panels:
-        axis_end = _axis_end(panel, reference)
+        axis_end = _axis_end(panel, panels, reference)
         for bar in panel.bars:
             text_width = canvas.max_text_width([bar.text]) + VALUE_PADDING_IN
             if bar.is_cut_off:
@@ -143,7 +152,6 @@ def _draw_panel(axes: Axes, panel: Panel, fills: dict[str, Fill], reference: flo
         _draw_bar(axes, position, bar, bar.fill or fills[device_key(bar.device)])
     axes.set_yticks(range(len(panel.bars)), [canvas.shorten(bar.label) for bar in panel.bars])
     axes.set_ylim(len(panel.bars) - 0.5, -0.5)  # The first bar is at the top.
-    axes.set_xlim(0, _axis_end(panel, reference))
     if reference:
         axes.axvline(reference, color=canvas.INK, linewidth=0.8, linestyle="--")
     axes.tick_params(axis="y", length=0)
@@ -198,6 +206,7 @@ def draw(panels: Sequence[Panel], footnote: str, reference: float | None = None)
         y -= title_height + axes_height
         axes = figure.add_axes((left / width, y / height, axes_width / width, axes_height / height))
         _draw_panel(axes, panel, fills, reference)
+        axes.set_xlim(0, _axis_end(panel, panels, reference))
         y -= AXIS_HEIGHT_IN
     footnote_y = TEXT_MARGIN_Y_IN / height
     figure.text(text_x, footnote_y, footnote, va="bottom", size=8, color=canvas.FAINT_INK)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from trainspeed.core import units
 from trainspeed.core.comparability import ComparisonKey
 from trainspeed.core.names import device_key, printable
-from trainspeed.core.record import BENCHMARK_METHOD
+from trainspeed.core.record import BENCHMARK_METHOD, Row
 from trainspeed.features.plot.charts import bars
 from trainspeed.features.plot.charts.bars import Bar, Panel
 from trainspeed.features.plot.charts.canvas import Chart
@@ -276,6 +276,12 @@ def _unit(results: Sequence[RunGroup]) -> str:
     return units.throughput_unit(group.row for group in results)
 
 
+def scale_name(rows: Sequence[Row]) -> str | None:
+    """Returns the model, input size and mode that all the rows have, or None if they differ."""
+    names = {f"{row['model']} {row['input_size']} {row['mode']}" for row in rows}
+    return names.pop() if len(names) == 1 else None
+
+
 def _panel(results: list[RunGroup], baseline_results: list[RunGroup], show_all: bool) -> Panel:
     title, bar_labels = _title_and_labels(results, show_all)
     panel_bars = [
@@ -286,7 +292,8 @@ def _panel(results: list[RunGroup], baseline_results: list[RunGroup], show_all: 
         axis_label = f"Throughput relative to {labels.device(baseline_results[0].row)}"
     else:
         axis_label = f"Throughput ({_unit(results)})"
-    return Panel(title, panel_bars, printable(axis_label))
+    model = scale_name([group.row for group in results])
+    return Panel(title, panel_bars, printable(axis_label), model=model)
 
 
 def number_cells(group: RunGroup) -> list[str]:

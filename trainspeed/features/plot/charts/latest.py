@@ -138,7 +138,7 @@ def chart(selection: Selection) -> Chart:
         axis_label = printable(f"Throughput ({unit})")
         limit = _axis_limit(case, panel_bars)
         panel_bars = [_with_ratio_if_cut_off(bar, case, limit) for bar in panel_bars]
-        panels.append(Panel(title, panel_bars, axis_label, limit))
+        panels.append(Panel(title, panel_bars, axis_label, limit, compare.scale_name([case.row])))
         cells.append([title if unit == main_unit else f"{title} ({unit})"])
         cells += [[entry.bar.label, *entry.cells] for entry in entries]
         for group in _groups(case):

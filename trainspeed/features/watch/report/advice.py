@@ -115,9 +115,11 @@ def _more_workers(run: Run, watched: WatchedTraining) -> Iterator[Finding]:
         )
     elif busy_share is not None and busy_share < IDLE_WORKER_SHARE:
         text += (
-            f" Its workers are idle {1 - busy_share:.0%} of the time. If they wait for slow "
-            f"storage, more workers will help. {_suggest_workers(loader, suggested_workers)}"
+            f" Its workers use the CPU only {busy_share:.0%} of the time, so the dataset probably "
+            "waits for storage or a network. Make its __getitem__ wait less."
         )
+        if suggested_workers > loader.workers:
+            text += f" More workers can also help. {_suggest_workers(loader, suggested_workers)}"
     elif max_workers > loader.workers:
         text += f" {_suggest_workers(loader, suggested_workers)}"
     yield Finding(1 + saved_share, text, loader.place)
