@@ -57,7 +57,7 @@ TRIALS = {
     "float8_scales": Trial(LLAMA | {"batch_size": 4, "precision": "fp8"}),
     "adapters": Trial(LORA),
     "summed_products": Trial(LORA, without=("adapted_activations",)),
-    "kept_results": Trial(LORA),
+    "kept_results": Trial(LORA | {"model": "Flux", "batch_size": 1}),
     "adapted_activations": Trial(LORA),
     "four_bit": Trial(LORA | {"weight_dtype": "nf4"}),
 }

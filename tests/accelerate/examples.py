@@ -176,20 +176,24 @@ def four_bit_model(double_quant=True):
 class LowRankAttention(nn.Module):
     """A narrow matmul and attention, whose results are much smaller than the weights."""
 
-    def __init__(self):
+    def __init__(self, is_causal):
         super().__init__()
         self.down = nn.Linear(64, 2, bias=False)
         self.up = nn.Linear(2, 64)
         self.heads = nn.Linear(64, 192)
+        self.is_causal = is_causal
 
     def forward(self, x):
         qkv = self.heads(x + self.up(self.down(x)))
         heads = qkv.unflatten(2, (3, 2, 32)).permute(2, 0, 3, 1, 4)
-        return functional.scaled_dot_product_attention(*heads.unbind()).transpose(1, 2).flatten(2)
+        attended = functional.scaled_dot_product_attention(
+            *heads.unbind(), is_causal=self.is_causal
+        )
+        return attended.transpose(1, 2).flatten(2)
 
 
-def low_rank_blocks():
-    return nn.Sequential(LowRankAttention(), LowRankAttention())
+def low_rank_blocks(is_causal=False):
+    return nn.Sequential(LowRankAttention(is_causal), LowRankAttention(is_causal))
 
 
 class CustomMatmul(torch.autograd.Function):

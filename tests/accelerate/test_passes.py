@@ -383,10 +383,12 @@ def test_matmul_results_are_overwritten_only_when_nothing_else_needs_them(name):
 
 @pytest.mark.skipif(ON_GPU, reason="reads the graphs, which only the CPU's harness keeps")
 @pytest.mark.parametrize(
-    ("length", "repeated"), [(3, 0), pytest.param(32, 2, marks=pytest.mark.slow)]
+    ("length", "is_causal", "repeated"),
+    [(3, False, 0), (3, True, 2), pytest.param(32, False, 2, marks=pytest.mark.slow)],
 )
-def test_a_checkpoint_keeps_attentions_output_only_while_that_is_small(length, repeated):
-    model = rewrite.install(randomized(low_rank_blocks()), [rewrite.named("checkpointing")])
+def test_a_checkpoint_keeps_only_a_small_output_of_full_attention(length, is_causal, repeated):
+    blocks = randomized(low_rank_blocks(is_causal))
+    model = rewrite.install(blocks, [rewrite.named("checkpointing")])
     _, backward = compare(model, torch.randn(2, length, 64)).graphs
     assert sum(map(torch_private.is_attention, backward.graph.nodes)) == repeated
     assert backward.code.count("aten.addmm.default") == 4, "the wide matmuls are recomputed"

@@ -470,6 +470,13 @@ def is_attention(node: Node) -> bool:
     return node.op == "call_function" and node.target in operators
 
 
+def is_causal(attention: Any) -> bool:
+    """Returns the `is_causal` argument of a node for which `is_attention` is true."""
+    names = [argument.name for argument in attention.target._schema.arguments]
+    arguments = dict(zip(names, attention.args, strict=False)) | dict(attention.kwargs)
+    return bool(arguments.get("is_causal"))
+
+
 def auto_functionalized_op() -> Any:
     """Returns the higher-order operator that calls a mutating operator in a functional graph.
 

@@ -1,7 +1,7 @@
 """Selective checkpointing: saves the results in a block that are small but slow to recompute.
 
-These are the results of narrow matmuls, such as an adapter's down projection, and of attention.
-The pass runs only if the GPU has plenty of free memory.
+These are the results of narrow matmuls, such as an adapter's down projection, and of attention
+that is not causal. The pass runs only if the GPU has plenty of free memory.
 """
 
 from __future__ import annotations
@@ -57,10 +57,16 @@ def _is_narrow_matmul(node: Node) -> bool:
     return is_low_rank and is_much_narrower
 
 
-def _is_attention(node: Node) -> bool:
-    """Returns whether this is an attention operator, or selects one of its outputs."""
+def _is_full_attention(node: Node) -> bool:
+    """Returns whether this is attention that is not causal, or selects one of its outputs.
+
+    Causal attention does half the work. At the lengths whose outputs fit the budget, recomputing it
+    takes about 2% of a step, and saving it takes as much memory as the blocks' inputs.
+    """
     producer = node.args[0] if is_call_of(node, operator.getitem) else node
-    return isinstance(producer, Node) and torch_private.is_attention(producer)
+    if not isinstance(producer, Node) or not torch_private.is_attention(producer):
+        return False
+    return not torch_private.is_causal(producer)
 
 
 def _has_dynamic_shape(node: Node) -> bool:
@@ -78,7 +84,7 @@ def apply(graph: Graph) -> None:
     """Saves all narrow matmuls if they fit the budget, and then likewise all attention outputs."""
     recomputed = [node for node in graph.nodes if torch_private.may_be_recomputed(node)]
     budget = MAX_SAVED_FRACTION * _total_bytes(graph.find_nodes(op="placeholder"))
-    for is_candidate in (_is_narrow_matmul, _is_attention):
+    for is_candidate in (_is_narrow_matmul, _is_full_attention):
         candidates = [node for node in recomputed if is_candidate(node)]
         # The memory that a result of dynamic shape takes is unknown.
         if any(_has_dynamic_shape(node) for node in candidates):
