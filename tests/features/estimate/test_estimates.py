@@ -372,3 +372,17 @@ def test_offloaded_inputs_are_left_out_as_far_as_a_small_host_can_hold_them(esti
     assert (peaks[3] - peaks[2]) - (peaks[1] - peaks[0]) == pytest.approx(
         inputs_per_sample, rel=0.01
     )
+
+
+def test_a_suggested_sequence_length_is_nearly_the_longest_that_fits(estimate):
+    case = "-m Llama_8B --lora 16 --on 4060"
+    remedy = estimate(f"{case} -s 16384 --fit").row["remedy"]
+    length = int(re.search(r"-s (\d+)", remedy)[1])
+    assert estimate(f"{case} -s {length} --fit").row["fits"]
+    assert not estimate(f"{case} -s {round(1.07 * length)} --fit").row["fits"]
+
+
+def test_a_run_from_before_offloading_does_not_raise_the_memory_at_its_own_length(estimate):
+    case = "-m Llama_8B --lora 16 --weight-dtype nf4 --checkpointing --fast -b 1 --on 4060"
+    peaks = [estimate(f"{case} -s {size}").row["peak_memory_bytes"] for size in (2047, 2048)]
+    assert peaks[1] == pytest.approx(peaks[0], rel=0.001)

@@ -36,9 +36,13 @@ def without_kernels(monkeypatch):
     """Compiles graphs only with AOTAutograd, which has the limits tested here, and is quick."""
     torch.compiler.reset()
     aot_eager = torch._dynamo.lookup_backend("aot_eager")
-    monkeypatch.setattr(
-        torch._inductor, "compile", lambda graph, inputs, options: aot_eager(graph, inputs)
-    )
+
+    def compile_graph(graph, inputs, options):
+        # On a GPU, this option also decides how a checkpoint repeats its random numbers.
+        with torch._inductor.config.patch(fallback_random=options["fallback_random"]):
+            return aot_eager(graph, inputs)
+
+    monkeypatch.setattr(torch._inductor, "compile", compile_graph)
 
 
 def to_logits(net, features):

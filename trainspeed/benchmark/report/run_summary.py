@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from trainspeed.benchmark.report import advice
 from trainspeed.core import registry, units
 from trainspeed.core.precisions import matmul_precision
-from trainspeed.core.record import WATCHED_METHOD, Run
+from trainspeed.core.record import BENCHMARK_METHOD, WATCHED_METHOD, Run
 from trainspeed.core.units import count, duration, memory, number
 from trainspeed.gpus import specs
 from trainspeed.results.groups import throughput_interval
 
+CPU_IS_THE_LIMIT = "the device, which is the CPU"
 MAX_KERNEL_KINDS = 6
 MAX_KERNEL_NAME_LENGTH = 48
 # An activity is listed if it took at least this share of the wall time.
@@ -209,6 +210,8 @@ def diagnosis_lines(run: Run) -> Iterator[tuple[str, str]]:
     """Yields what limited the run, and the results of --profile."""
     if run.limited_by:
         yield "Limited by", _format_bottleneck(run)
+    elif run.device_type == "cpu" and run.method == BENCHMARK_METHOD and run.mode != "loader":
+        yield "Limited by", CPU_IS_THE_LIMIT
     profile = run.details.get("profile")
     if not profile:
         return
@@ -241,7 +244,7 @@ def _format_bottleneck(run: Run) -> str:
     if run.device_type == "cpu":
         if is_host_bound:
             return "the script's own code, outside its model, optimizer and loader"
-        return "the device, which is the CPU"
+        return CPU_IS_THE_LIMIT
     if not run.device_busy_share:
         return "the host (CPU)" if is_host_bound else "the GPU: it never ran out of work"
     was_busy = f"was busy {run.device_busy_share:.0%} of the time"

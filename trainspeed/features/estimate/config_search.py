@@ -25,6 +25,10 @@ NEARLY_AS_FAST = 0.97
 # A remedy may suggest LoRA at this rank, and an input size as small as this.
 SUGGESTED_LORA_RANK = 16
 MIN_SUGGESTED_INPUT_SIZE = 256
+# A suggested input size is enlarged in multiples of this, to within about 6% of the largest that
+# fits. Each bisection may have to trace the model again.
+INPUT_SIZE_MULTIPLE = 64
+INPUT_SIZE_BISECTIONS = 4
 # A remedy starts with these words if some change is enough.
 WOULD_FIT = "the job would fit with"
 
@@ -102,13 +106,38 @@ class ConfigSearch:
                 lower_bound = min(lower_bound, self._required_bytes(changed_case, batch_size=0))
                 batch_size = max(fit.batch_size, changed_case.min_batch_size)
                 changed = replace(changed, batch_size=batch_size)
-                parts = self.estimator.memory_parts(changed_case, batch_size)
                 if fit.batch_size >= changed_case.min_batch_size:
-                    peak = units.memory(sum(parts.values()))
-                    options = _options_between(config, changed)
-                    return f"{WOULD_FIT} {options}, and then use about {peak}"
-                required[changed] = memory.required_bytes(parts)
+                    return self._describe_fit(config, _Candidate(changed, changed_case))
+                required[changed] = self._required_bytes(changed_case, batch_size)
         return _describe_shortfall(config, required, lower_bound, available)
+
+    def _describe_fit(self, config: Config, candidate: _Candidate) -> str:
+        if candidate.config.input_size != config.input_size:
+            candidate = self._with_largest_input(candidate)
+        changed, case = candidate
+        peak = units.memory(sum(self.estimator.memory_parts(case, changed.batch_size).values()))
+        return f"{WOULD_FIT} {_options_between(config, changed)}, and then use about {peak}"
+
+    def _with_largest_input(self, candidate: _Candidate) -> _Candidate:
+        """Enlarges the input of a candidate that fits, and that did not at twice its size."""
+        fitting_size = candidate.case.settings["input_size"]
+        too_large = 2 * fitting_size
+        for _ in range(INPUT_SIZE_BISECTIONS):
+            middle = (fitting_size + too_large) // 2
+            size = middle - middle % INPUT_SIZE_MULTIPLE
+            if size <= fitting_size:
+                break
+            larger = replace(candidate.config, input_size=size)
+            try:
+                attempt = _Candidate(larger, self.planner.plan(larger, self.gpu))
+            except InputError:
+                break
+            if self._largest_batch(attempt) >= larger.batch_size:
+                candidate = attempt
+                fitting_size = size
+            else:
+                too_large = size
+        return candidate
 
     def _largest_batch(self, candidate: _Candidate) -> int:
         return self.estimator.largest_batch(candidate.case, self.gpu) or 0

@@ -32,6 +32,8 @@ ESTIMATED = "estimated"
 # A CPU may launch kernels this many times faster or slower than the typical one.
 HOST_SPEED_SPREAD = 1.8
 SECONDS_PER_HOUR = 3600
+# Runs with an earlier `rewrite_version` kept the inputs of all checkpointed blocks on the GPU.
+FIRST_VERSION_THAT_OFFLOADS = 10
 
 CAVEATS = {
     "host_bound": (
@@ -418,6 +420,9 @@ class Estimator:
         predict = partial(memory.predict_parts, case.footprint, case.settings)
         run = self._related_runs(case).memory_run
         if not run:
+            return predict
+        is_from_before_offloading = (run["rewrite_version"] or 0) < FIRST_VERSION_THAT_OFFLOADS
+        if run["rewrite"] and case.footprint.offloaded_bytes and is_from_before_offloading:
             return predict
         return memory.calibrated_curve(predict, run["batch_size"], run["peak_memory_bytes"])
 

@@ -19,8 +19,8 @@ from trainspeed.features.estimate.roofline import Settings, optimizer_of, uses_c
 FRAGMENTATION = 0.15
 # cuBLAS keeps workspaces for the forward and the backward pass.
 WORKSPACE_BYTES = 64 * 2**20
-# A host with 16 GiB may hold this much of the checkpointed blocks' inputs. A larger host holds more,
-# so its GPU then needs less than the estimate.
+# A host with 16 GiB may hold this much of the checkpointed blocks' inputs. A larger one holds
+# more, so its GPU then needs less than the estimate.
 MAX_OFFLOADED_BYTES = 2 * 2**30
 # These parts have the same size in every step, so they cause no fragmentation. Only measured
 # curves have a "resident" part.

@@ -133,7 +133,8 @@ def _ranking_report(
     if not ranking.gpus:
         raise InputError(
             f"No two GPUs have matching results for {title}, apart from any host-bound runs. "
-            "Try another --work, or run `--suite quick` on each GPU."
+            "Try another --work, or run the benchmark with "
+            f"`{categories.reference_options(category)}` on each GPU."
         )
 
     known = ranking.gpus + ranking.unranked_devices(rows)
