@@ -17,6 +17,7 @@ from sides import serve
 
 
 def main(settings: dict[str, Any]) -> None:
+    module_name = f"peer_loops.{settings.pop('loop')}"
     # The loop is built on the first request, when `serve` keeps what it prints out of the answers.
     loop = None
 
@@ -24,7 +25,7 @@ def main(settings: dict[str, Any]) -> None:
         nonlocal loop
         if request == "memory":
             return torch.cuda.max_memory_allocated() / GIB
-        loop = loop or import_module(f"peer_loops.{settings['loop']}").Loop(settings)
+        loop = loop or import_module(module_name).Loop(settings)
         return loop.seconds_per_step(request)
 
     serve(answer)

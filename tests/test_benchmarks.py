@@ -47,12 +47,15 @@ def test_the_simulated_gate_meets_its_target():
 def test_the_sides_of_a_comparison_can_be_timed(launcher, model_file, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
     import fast_step
+    import peers
     from sides import OurSide
 
     case = {"model": str(model_file()), "batch_size": 4, "device": "cpu"}
     with closing(OurSide(launcher, **case, max_time=0.1)) as side:
         assert side.seconds_per_step(0.01) > 0
         assert side.finish(db=None).status == "ok"
+    with peers.start_peer("trainspeed_loop", case) as peer:
+        assert peer.ask("trainspeed") > 0
     with closing(fast_step.start(ROOT, case, without=("stem",))) as side:
         assert side.ask("step") > 0
         # torch 2.4 cannot trace this step in one graph.

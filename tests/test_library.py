@@ -134,7 +134,7 @@ def test_accelerate_keeps_the_state_dict_and_the_results():
     keys = list(model.state_dict())
     expected = model(images)
     assert trainspeed.accelerate(model) is model
-    is_stem_changed = "changed stem: 0" in trainspeed.accelerate.explain(model)
+    is_stem_changed = "changed stem: model[0]" in trainspeed.accelerate.explain(model)
     assert is_stem_changed == (torch.__version__ >= "2.7")
     assert list(model.state_dict()) == keys and torch.allclose(model(images), expected, atol=1e-6)
 

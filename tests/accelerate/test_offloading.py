@@ -194,6 +194,29 @@ def test_small_blocks_and_those_without_checkpointing_are_left_alone(link, monke
     assert not offloading.is_worth_offloading(checkpointed[0], batch())
 
 
+@pytest.mark.slow
+def test_the_code_that_estimate_prints_offloads_too(link):
+    peft = pytest.importorskip("peft")
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=64,
+        hidden_size=WIDTH,
+        intermediate_size=64,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=2,
+        use_cache=False,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(DEVICE)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear")).train()
+    trainspeed.accelerate.compile_blocks(trainspeed.accelerate(model, checkpointing=True))
+    tokens = torch.arange(12, device=DEVICE).view(2, 6)
+    free_bytes = link.free_bytes
+    loss = model(input_ids=tokens, labels=tokens).loss
+    assert free_bytes - link.free_bytes == (LAYERS - 1) * INPUT_BYTES
+    loss.backward()
+    assert link.free_bytes == free_bytes
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_the_copies_of_large_inputs(link):
     plain, model = plain_and_offloading(width=256)

@@ -122,6 +122,8 @@ def test_a_users_suite_ends_with_a_table_and_a_comparison_with_other_devices(
     # One line gives a command that exports the two runs.
     export = result.out.partition("as a table: python plot.py ")[2].splitlines()[0]
     assert cli("plot", *shlex.split(export)).status == 0
+    chart = result.out.partition("To draw them: python plot.py ")[2].splitlines()[0]
+    assert chart.endswith("--batch") and cli("plot", *shlex.split(chart)).status == 0
     with open("runs.csv", encoding="utf-8-sig") as file:
         assert sorted(row["batch_size"] for row in csv.DictReader(file)) == ["2", "4"]
 

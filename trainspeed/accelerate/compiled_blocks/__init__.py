@@ -191,6 +191,7 @@ def build_compiled_calls(
     get_options: OptionsGetter,
     backend: Any = "inductor",
     fills_cache: bool = False,
+    offloader: offloading.Offloader | None = None,
 ) -> CompiledCalls:
     """Returns the function to run in place of each block and each language model head.
 
@@ -202,7 +203,6 @@ def build_compiled_calls(
         blocks = [part for block in blocks for part in _parts_without_cache(block)]
     compiled_calls: CompiledCalls = {}
     call_by_signature = {}
-    offloader = offloading.Offloader()
     for block in blocks:
         signature = block_signature(block)
         if signature not in call_by_signature:
@@ -210,7 +210,9 @@ def build_compiled_calls(
                 compile_separately(function, dynamic, get_options, backend)
                 for function in (torch_private.call_uncompiled, own_checkpoints.call_function)
             )
-            call_whole_block = partial(offloader.call_block, partial(_call_block, compiled_block))
+            call_whole_block = partial(_call_block, compiled_block)
+            if offloader:
+                call_whole_block = partial(offloader.call_block, call_whole_block)
             call_by_signature[signature] = partial(
                 own_checkpoints.call_block, call_whole_block, compiled_function
             )
@@ -247,6 +249,7 @@ def install(model: rewrite.Model, dynamic: bool = False) -> rewrite.Model:
     # The options depend on the device, and a trainer moves the model only after receiving it. So
     # they are looked up when the model first runs.
     get_options = cache(partial(_current_options, weakref.ref(model)))
-    for module, call in build_compiled_calls(model, dynamic, get_options).items():
+    calls = build_compiled_calls(model, dynamic, get_options, offloader=offloading.Offloader())
+    for module, call in calls.items():
         setattr(module, torch_private.COMPILED_CALL, call)
     return model

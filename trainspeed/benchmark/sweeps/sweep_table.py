@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainspeed.core import command_line, paths, units
+from trainspeed.core.comparability import comparison_key
 from trainspeed.core.record import Row
 from trainspeed.results import labels, tables
 from trainspeed.results.groups import throughput_interval
@@ -64,6 +66,19 @@ def _format_interval(row: Row) -> str:
 
 def export_command(rows: Sequence[Row], database: str | None) -> str:
     """Returns the command that writes the local runs of these models and devices to a CSV file."""
+    return f"{_plot_command(rows, database)} --raw --out runs.csv"
+
+
+def chart_command(rows: Sequence[Row], database: str | None) -> str:
+    """Returns the command that draws those runs, against the batch size if a case has several."""
+    batch_sizes_by_case = defaultdict(set)
+    for row in rows:
+        batch_sizes_by_case[comparison_key(row).case()].add(row["batch_size"])
+    varies_batch_size = any(len(sizes) > 1 for sizes in batch_sizes_by_case.values())
+    return f"{_plot_command(rows, database)} {'--batch' if varies_batch_size else '--compare'}"
+
+
+def _plot_command(rows: Sequence[Row], database: str | None) -> str:
     options = {}
     models = dict.fromkeys(row["model"] for row in rows)
     if len(models) <= MAX_MODELS_IN_COMMAND:
@@ -73,4 +88,4 @@ def export_command(rows: Sequence[Row], database: str | None) -> str:
     if database:
         options["db"] = database
     program = "python plot.py" if paths.IN_CHECKOUT else "trainspeed plot"
-    return f"{program} {command_line.options(options)} --raw --out runs.csv"
+    return f"{program} {command_line.options(options)}"

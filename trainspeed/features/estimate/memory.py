@@ -47,6 +47,9 @@ def _activation_bytes(footprint: Footprint, settings: Settings, batch_size: int)
         return batch_size * footprint.compiled_held_bytes
     # The fused loss writes the gradient of the logits over the logits.
     held_bytes = batch_size * (footprint.compiled_held_bytes - footprint.logits_bytes)
+    if settings["strategy"] == "fsdp":
+        # FSDP's hooks split a block's graph, and its input may then stay on the GPU.
+        return held_bytes
     return held_bytes - min(batch_size * footprint.offloaded_bytes, MAX_OFFLOADED_BYTES)
 
 

@@ -73,6 +73,9 @@ def _title(estimates: Sequence[GpuEstimate], shared_cells: dict[str, str]) -> st
     fit_chose_dtype = any("weight_dtype" in estimate.chosen for estimate in estimates)
     if low_precision_dtype(first.weight_dtype) and not fit_chose_dtype:
         words.append(f"{first.weight_dtype} weights")
+    # What --fit has chosen is shown in the table.
+    if all(each.checkpointing and "checkpointing" not in each.chosen for each in estimates):
+        words.append("checkpointing")
     if all(estimate.compile for estimate in estimates):
         words.append("compiled")
     return ", ".join(words)
@@ -194,9 +197,10 @@ def _notes(estimates: Sequence[GpuEstimate], job: Job) -> Iterator[str]:
     caveats = [name for estimate in estimates for name in _shown_caveats(estimate)]
     for name in dict.fromkeys(caveats):
         yield f"{CAVEAT_LABELS[name]}: {CAVEATS[name]}."
-    for difference in dict.fromkeys(estimate.usual_script for estimate in estimates):
-        if difference:
-            yield f"Usual script: the peak memory of a script that {difference}."
+    gpus_by_difference = _gpus_by_text(estimates, lambda estimate: estimate.usual_script)
+    for difference, gpus in gpus_by_difference.items():
+        label = f"Usual script for {gpus}" if len(gpus_by_difference) > 1 else "Usual script"
+        yield f"{label}: the peak memory of a script that {difference}."
     if any(map(_usual_script_needs_the_same, estimates)):
         if any(estimate.usual_script for estimate in estimates):
             yield "Where the table has no peak for the usual script, it needs the same memory."
