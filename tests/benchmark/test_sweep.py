@@ -157,6 +157,9 @@ def test_a_profile_adds_phases_kernels_and_a_trace(cli, model_file, tmp_path):
     assert min(run.forward_s, run.backward_s, run.update_s) > 0
     kernel_kinds = {group["kind"] for group in run.details["profile"]["kinds"]}
     assert {"convolution", "normalisation"} <= kernel_kinds
+    (optimizer,) = (row for row in run.details["profile"]["kinds"] if row["kind"] == "optimizer")
+    assert any(name.startswith("aten::") for name, _ in optimizer["top"])
+    assert "normalisation" not in result.out
     assert trace.name in result.out
     events = json.loads(trace.read_text())["traceEvents"]
     assert any("conv" in event["name"] for event in events)

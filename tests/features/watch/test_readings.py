@@ -282,3 +282,20 @@ def work(phase, units):
     row = watch("--json", script(head + TIMED_PHASES)).row
     shares = [row[name] / row["step_time_s"] for name in ("forward_s", "backward_s", "update_s")]
     assert shares == pytest.approx([2 / 7, 4 / 7, 1 / 7], abs=0.02)
+
+
+def test_time_inside_an_optimizers_wrapper_is_not_a_slow_line():
+    import sys
+
+    import torch
+
+    from trainspeed.features.watch.worker.stack_sampler import _is_in_optimizer
+
+    user_frame = sys._getframe()
+    found = [_is_in_optimizer(user_frame, user_frame)]
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+    optimizer.register_step_pre_hook(
+        lambda *_: found.append(_is_in_optimizer(sys._getframe(), user_frame))
+    )
+    optimizer.step()
+    assert found == [False, True]

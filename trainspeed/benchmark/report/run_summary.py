@@ -17,6 +17,8 @@ from trainspeed.gpus import specs
 from trainspeed.results.groups import throughput_interval
 
 CPU_IS_THE_LIMIT = "the device, which is the CPU"
+# These stored names of kernel kinds are shown in PyTorch's words.
+KERNEL_KIND_LABELS = {"normalisation": "normalization", "matrix product": "matmul"}
 MAX_KERNEL_KINDS = 6
 MAX_KERNEL_NAME_LENGTH = 48
 # An activity is listed if it took at least this share of the wall time.
@@ -224,7 +226,8 @@ def diagnosis_lines(run: Run) -> Iterator[tuple[str, str]]:
     total_s = sum(group["seconds"] for group in profile["kinds"])
     for index, group in enumerate(profile["kinds"][:MAX_KERNEL_KINDS]):
         seconds = group["seconds"]
-        text = f"{seconds / total_s:.0%} {group['kind']}, {duration(seconds, digits=3)} per step"
+        kind = KERNEL_KIND_LABELS.get(group["kind"], group["kind"])
+        text = f"{seconds / total_s:.0%} {kind}, {duration(seconds, digits=3)} per step"
         # "top" lists the group's slowest kernels, each as [name, seconds].
         top_kernel = group["top"][0][0]
         label = "Kernels" if index == 0 else ""

@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--samples",
         type=float_argument,
         metavar="N",
-        help="the number of samples in one epoch, to estimate the training time",
+        help="the number of samples in one epoch, to estimate the training time; for a number of "
+        "steps, multiply it by the batch size that you give with -b",
     )
     add(
         "--tokens",

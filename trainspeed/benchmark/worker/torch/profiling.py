@@ -34,7 +34,8 @@ KERNEL_KINDS = {
     "pooling": r"pool",
     "reduction": r"reduce|softmax|::sum|::mean|nll_loss|_losses",
     "elementwise": (
-        r"elementwise|^_activate|^_unpack|::(add|mul|div|clamp_min|threshold_backward|gelu|silu)"
+        r"elementwise|^_activate|^_unpack|::(add|mul|div|clamp_min|threshold_backward|"
+        r"relu|gelu|silu)"
     ),
 }
 TOP_KERNELS_PER_KIND = 3
@@ -51,6 +52,16 @@ def kernel_kind(name: str) -> str:
         if re.search(pattern, name, re.IGNORECASE):
             return kind
     return "other"
+
+
+def _cpu_operator_kind(event: Any) -> str:
+    """Returns an operator's kind. On a CPU, an optimizer consists of ordinary operators."""
+    parent = event.cpu_parent
+    while parent:
+        if parent.name.startswith("Optimizer."):
+            return "optimizer"
+        parent = parent.cpu_parent
+    return kernel_kind(event.name)
 
 
 def union_length(spans: Iterable[tuple[float, float]]) -> float:
@@ -152,14 +163,16 @@ def _time_by_kind(recording: Any, kernels: list[Any], steps: int) -> list[dict[s
 
     If the device recorded no kernels, the CPU's operators take their place.
     """
-    if kernels:
-        timings = [(event.name, event.time_range.elapsed_us()) for event in kernels]
-    else:
-        timings = [(event.name, event.self_cpu_time_total) for event in recording.events()]
     seconds_by_kind: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for name, microseconds in timings:
+    for event in kernels or recording.events():
+        if kernels:
+            kind = kernel_kind(event.name)
+            microseconds = event.time_range.elapsed_us()
+        else:
+            kind = _cpu_operator_kind(event)
+            microseconds = event.self_cpu_time_total
         seconds = microseconds / MICROSECONDS_PER_SECOND / steps
-        seconds_by_kind[kernel_kind(name)][name[:MAX_KERNEL_NAME_LENGTH]] += seconds
+        seconds_by_kind[kind][event.name[:MAX_KERNEL_NAME_LENGTH]] += seconds
 
     rows: list[dict[str, Any]] = []
     for kind, seconds_by_name in seconds_by_kind.items():

@@ -8,6 +8,7 @@ import random
 import sys
 import time
 from collections.abc import Callable
+from types import FrameType
 
 from trainspeed.features.watch.worker import places
 
@@ -17,6 +18,16 @@ MIN_INTERVAL_S = 0.01
 MAX_INTERVAL_S = 0.2
 SAMPLES_PER_AGE = 150
 MAX_SAMPLES_PER_STEP = 1000
+
+
+def _is_in_optimizer(innermost_frame: FrameType | None, user_frame: FrameType) -> bool:
+    """Returns whether the user's line is in an optimizer's method, but outside the timed part."""
+    frame = innermost_frame
+    while frame and frame is not user_frame:
+        if frame.f_globals.get("__name__") == "torch.optim.optimizer":
+            return True
+        frame = frame.f_back
+    return False
 
 
 class StackSampler:
@@ -62,6 +73,7 @@ class StackSampler:
 
     def _take_sample(self, thread: int, seconds: float) -> None:
         innermost_frame = sys._current_frames().get(thread)
-        if frame := next(places.user_frames(innermost_frame), None):
+        frame = next(places.user_frames(innermost_frame), None)
+        if frame and not _is_in_optimizer(innermost_frame, frame):
             place = places.format_line(frame.f_code.co_filename, frame.f_lineno or 0)
             self.samples.append((frame.f_code.co_name, place, seconds))
