@@ -237,3 +237,10 @@ def test_the_tables_notes_are_words_instead_of_stored_names():
     row = make_run().row() | {"status": "oom", "flags": ["host_bound", "partly_trained"]}
     table = results_table([row])
     assert table.cells[-1][-1] == "out of memory, host-bound, partly trained"
+
+
+def test_a_dry_run_and_a_summary_name_clipping_and_accumulation(cli, model_file):
+    options = ["--accumulation", 4, "--clip", 2]
+    listed = cli("-m", "ResNet50", "--procs", 4, *options, "--dry-run").out
+    assert "--clip 2" in listed and "--accumulation 4 --procs 4" in listed
+    assert "clip 2" in cli("-m", model_file(), "--device", "cpu", "--steps", 2, *options).out

@@ -136,6 +136,8 @@ def case(row: Row) -> str:
         parts.append(row["optimizer"])
     if row["framework"] != "torch" and row["framework"] in FRAMEWORKS:
         parts.append(f"in {FRAMEWORKS[row['framework']]}")
+    if row["clip"]:
+        parts.append(_gradient_clipping(row))
     parts.append(_memory_limit(row))
     return printable(_join_nonempty(parts))
 

@@ -22,6 +22,8 @@ from trainspeed.results import labels
 
 # --dry-run lists these settings only for the cases that use them.
 OPTIONAL_SETTINGS = ("set", "lora", "weight_dtype", "checkpointing", "memory_limit")
+# It lists these too, and shows them in a case's name as they are written on the command line.
+SETTINGS_SHOWN_AS_OPTIONS = ("optimizer", "clip", "accumulation", "procs", "strategy")
 CHART_FILE = Path("compare.png")
 
 
@@ -207,7 +209,7 @@ def _listed_settings(case: sweep.Entry) -> dict[str, object]:
         "mode": config.mode,
         "precision": config.precision or default_precision,
     }
-    for name in OPTIONAL_SETTINGS:
+    for name in (*OPTIONAL_SETTINGS, *SETTINGS_SHOWN_AS_OPTIONS):
         if value := getattr(config, name):
             settings[name] = value
     return settings
@@ -227,4 +229,7 @@ def _case_name(case: sweep.Entry) -> str:
         parts.append("checkpointing")
     if config.memory_limit:
         parts.append(f"within {config.memory_limit:g} GiB")
+    options = {name: settings[name] for name in SETTINGS_SHOWN_AS_OPTIONS if name in settings}
+    if options:
+        parts.append(command_line.options(options))
     return printable(", ".join(parts))
