@@ -133,7 +133,13 @@ def under_other_hooks(model):
 
 @pytest.mark.parametrize(
     "train",
-    [twice_forward, twice_backward, first_forward_first, partly_backward, under_other_hooks],
+    [
+        twice_backward,
+        *(
+            pytest.param(train, marks=pytest.mark.slow)
+            for train in (twice_forward, first_forward_first, partly_backward, under_other_hooks)
+        ),
+    ],
 )
 def test_the_gradients_are_the_same_and_the_host_memory_is_given_back(link, train):
     plain, model = plain_and_offloading()
@@ -165,6 +171,7 @@ def test_inputs_beyond_the_share_of_host_memory_stay_on_the_device(link):
     torch.testing.assert_close(gradients(model), gradients(plain))
 
 
+@pytest.mark.slow
 def test_if_memory_cannot_be_pinned_the_training_goes_on(link, monkeypatch):
     def refuse(like):
         raise RuntimeError("CUDA error: out of memory")

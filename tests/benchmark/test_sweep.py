@@ -239,6 +239,7 @@ def test_the_tables_notes_are_words_instead_of_stored_names():
     assert table.cells[-1][-1] == "out of memory, host-bound, partly trained"
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_a_summary_name_clipping_and_accumulation(cli, model_file):
     options = ["--accumulation", 4, "--clip", 2]
     listed = cli("-m", "ResNet50", "--procs", 4, *options, "--dry-run").out
