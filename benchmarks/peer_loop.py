@@ -18,7 +18,7 @@ from sides import serve
 
 def main(settings: dict[str, Any]) -> None:
     module_name = f"peer_loops.{settings.pop('loop')}"
-    # The loop is built on the first request, when `serve` keeps what it prints out of the answers.
+    # A library may print while the loop is built. `serve` redirects that, so it is built there.
     loop = None
 
     def answer(request: str) -> float:

@@ -15,10 +15,16 @@ from trainspeed.accelerate.compiled_blocks.offloading import OFFLOADED_BLOCKS
 from trainspeed.accelerate.rewrite import Rewrite
 
 
+def _display_name(layer_name: str) -> str:
+    # The layers of an nn.Sequential have numbers for names, which could be mistaken for counts.
+    if layer_name.isdigit():
+        return f"model[{layer_name}]"
+    return layer_name or "the model"
+
+
 def _summarize_layers(model: nn.Module, layer_names: list[str]) -> str:
     """Names one or two layers. Of more, it gives the number, the classes, the first and last."""
-    # The layers of an nn.Sequential have numbers for names, which could be mistaken for counts.
-    names = [f"model[{name}]" if name.isdigit() else name or "the model" for name in layer_names]
+    names = [_display_name(name) for name in layer_names]
     if len(names) <= 2:
         return " and ".join(names)
     classes = sorted({type(model.get_submodule(name)).__name__ for name in layer_names})

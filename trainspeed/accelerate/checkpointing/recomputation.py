@@ -37,6 +37,9 @@ MISMATCH_MESSAGE = (
     " variable or a random number generator. Make that state an attribute of the block, or turn"
     " checkpointing off."
 )
+MODIFIED_MESSAGE = (
+    "A tensor that the backward pass needs has been modified by an inplace operation."
+)
 OVERWRITES_REASON = "modifies a weight or an argument in place"
 
 # Holds the reason for each block whose last call was not checkpointed.
@@ -166,9 +169,7 @@ class _CheckpointedCall:
             self._recompute()
         # Autograd skips its own version check for tensors that go through saved-tensor hooks.
         if slot.is_overwritten():
-            raise RuntimeError(
-                "A tensor that the backward pass needs has been modified by an inplace operation."
-            )
+            raise RuntimeError(MODIFIED_MESSAGE)
         tensor = slot.tensor
         assert tensor is not None
         # A recomputed tensor is freed again once autograd has it. A second read recomputes it.

@@ -1,7 +1,7 @@
 """Moves the saved inputs of checkpointed blocks to pinned host memory until backward needs them.
 
-A block's input is copied to the host while the next block runs. In the backward pass it is copied
-back while that same block runs. So only a few inputs are on the GPU at any time, and the GPU does
+A block's input is copied to the host during the next block's forward pass, and copied back during
+that next block's backward pass. So only a few inputs are on the GPU at any time, and the GPU does
 not wait for the copies as long as a block takes longer than a copy.
 """
 
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from trainspeed.accelerate import rewrite, torch_private
+from trainspeed.accelerate.checkpointing.recomputation import MODIFIED_MESSAGE
 from trainspeed.core import host
 from trainspeed.core.worker import nested
 
@@ -34,7 +35,7 @@ HOST_MEMORY_SHARE = 1 / 8
 # The GPU holds the input of the running block, and the one that is being copied.
 INPUTS_ON_GPU = 2
 
-# Holds the blocks whose input has been offloaded, for `explain`.
+# Holds the blocks during whose call an input has been offloaded. `explain` counts them.
 OFFLOADED_BLOCKS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -154,9 +155,7 @@ class _SavedInput:
         self._finish_copy()
         # Autograd skips its own version check for tensors that go through saved-tensor hooks.
         if self._is_modified():
-            raise RuntimeError(
-                "A tensor that the backward pass needs has been modified by an inplace operation."
-            )
+            raise RuntimeError(MODIFIED_MESSAGE)
         if previous := self._get_previous():
             previous._start_reload()
         assert self._on_gpu is not None
@@ -189,7 +188,7 @@ class Offloader:
         self._get_latest: Callable[[], _SavedInput | None] = lambda: None
 
     def call_block(self, call: Callable[..., Any], block: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Returns `call(block, args, kwargs)`, and meanwhile offloads the last block's input."""
+        """Returns `call(block, args, kwargs)`. Also offloads the previous block's input."""
         input: Any = args[0] if args else None
         if not torch.is_grad_enabled() or not is_worth_offloading(block, input):
             return call(block, args, kwargs)
@@ -208,8 +207,8 @@ class Offloader:
             result = call(block, args, kwargs)
 
         saved_input = _SavedInput(input, link, previous)
-        for output in nested.tensors(result)[:1]:
-            torch_private.replace_saved_tensor(output, input, saved_input, _SavedInput.unpack)
+        if outputs := nested.tensors(result):
+            torch_private.replace_saved_tensor(outputs[0], input, saved_input, _SavedInput.unpack)
         # Only autograd keeps the object alive, so it is freed here if nothing was replaced.
         self._get_latest = weakref.ref(saved_input)
         return result

@@ -27,6 +27,11 @@ def call_function(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def is_bound_to(function: Any, block: nn.Module | None) -> bool:
+    """Returns whether the function is a `partial` whose only positional argument is the block."""
+    return type(function) is partial and len(function.args) == 1 and function.args[0] is block
+
+
 def _checkpoints_in_forward(block: nn.Module) -> bool:
     attributes = vars(block)
     if CHECKPOINT_ATTRIBUTE not in attributes or not attributes.get("gradient_checkpointing"):
@@ -49,13 +54,14 @@ def call_block(
     def checkpoint_compiled(function: Any, *inputs: Any, **options: Any) -> Any:
         # A block binds itself and its keyword arguments to its `forward`. Any other function, such
         # as a sublayer that the block checkpoints, stays uncompiled.
-        if type(function) is not partial or list(map(id, function.args)) != [id(block)]:
+        if not is_bound_to(function, block):
             return checkpoint(function, *inputs, **options)
 
         def compiled(*inputs: Any, **keywords: Any) -> Any:
             all_keywords = function.keywords | keywords
             return call_compiled_function(function.func, (block, *inputs), all_keywords)
 
+        # `watch --fast` unwraps this, to compile the function together with its checkpoint.
         compiled.__wrapped__ = function  # type: ignore[attr-defined]
         return checkpoint(compiled, *inputs, **options)
 

@@ -144,9 +144,8 @@ class SweepRunner:
         if rows and self.reporter.has_saved_all:
             command = sweep_table.export_command(rows, self.reporter.db_option)
             terminal.say(f"To export the saved results of these models as a table: {command}")
-            terminal.say(
-                f"To draw them: {sweep_table.chart_command(rows, self.reporter.db_option)}"
-            )
+            command = sweep_table.chart_command(rows, self.reporter.db_option)
+            terminal.say(f"To draw them: {command}")
         elif rows:
             terminal.say("To export a sweep's results without saving them, add --json.")
         self._print_device_comparison(runs)

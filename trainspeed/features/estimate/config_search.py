@@ -11,6 +11,7 @@ from trainspeed.core import command_line, units
 from trainspeed.core.config import Config
 from trainspeed.core.errors import InputError
 from trainspeed.core.footprint import OTHER
+from trainspeed.core.model_counts import DIFFUSION_SIZE_MULTIPLE
 from trainspeed.core.precisions import BF16, FP8, FP32, NF4
 from trainspeed.core.record import Row
 from trainspeed.features.estimate import fitting, memory
@@ -25,9 +26,8 @@ NEARLY_AS_FAST = 0.97
 # A remedy may suggest LoRA at this rank, and an input size as small as this.
 SUGGESTED_LORA_RANK = 16
 MIN_SUGGESTED_INPUT_SIZE = 256
-# A suggested input size is enlarged in multiples of this, to within about 6% of the largest that
-# fits. Each bisection may have to trace the model again.
-INPUT_SIZE_MULTIPLE = 64
+# This many bisections bring a suggested input size to within about 6% of the largest that fits.
+# Each may have to trace the model again.
 INPUT_SIZE_BISECTIONS = 4
 # A remedy starts with these words if some change is enough.
 WOULD_FIT = "the job would fit with"
@@ -124,7 +124,8 @@ class ConfigSearch:
         too_large = 2 * fitting_size
         for _ in range(INPUT_SIZE_BISECTIONS):
             middle = (fitting_size + too_large) // 2
-            size = middle - middle % INPUT_SIZE_MULTIPLE
+            # Language models take any size, so this rounding suits them too.
+            size = middle - middle % DIFFUSION_SIZE_MULTIPLE
             if size <= fitting_size:
                 break
             larger = replace(candidate.config, input_size=size)

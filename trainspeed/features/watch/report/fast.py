@@ -200,13 +200,13 @@ def lines(run: Run, watched: WatchedTraining) -> Iterator[Line]:
             yield "Speedup", f"{_speedup_text(run, fast)}, on top of the requested changes"
     yield from _loader_lines(run, fast, watched.script.loader)
     yield "Trial cost", _cost_text(fast)
-    kept_texts = [
-        f"{_labels(names)}: about {units.ratio(gain)} in its short trial"
-        for names, gain in fast.gains
-    ]
-    if len(fast.gains) == 1:
-        # The line "Speedup" has a better measurement of the same thing.
-        kept_texts = [_labels(names) for names, _ in fast.gains]
+    kept_texts = []
+    for names, gain in fast.gains:
+        text = _labels(names)
+        # For a single trial, the line "Speedup" has a better measurement of the same gain.
+        if len(fast.gains) > 1:
+            text += f": about {units.ratio(gain)} in its short trial"
+        kept_texts.append(text)
     yield from section("Kept", kept_texts)
     yield from section("Dropped", _dropped_texts(fast))
     suggestion_texts = [

@@ -131,8 +131,8 @@ def _eager_checkpoint(subgraph: GraphModule, *inputs: Any) -> Any:
 def _with_eager_checkpoints(graph: GraphModule) -> GraphModule:
     """Makes a graph's checkpoints work without the compiler, in place, and returns the graph.
 
-    Dynamo's checkpoint operator only marks a subgraph for the compiler. Run eagerly, it either
-    keeps all activations or recomputes with different random numbers, depending on the version.
+    Dynamo's checkpoint operator only marks a subgraph for the compiler. Run eagerly in torch
+    2.14, it recomputes with different random numbers.
     """
     for module in _graph_modules(graph):
         for node in filter(torch_private.is_checkpoint, module.graph.nodes):

@@ -21,7 +21,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainspeed.accelerate import compiled_blocks, torch_private
-from trainspeed.accelerate.compiled_blocks.own_checkpoints import CHECKPOINT_ATTRIBUTE
+from trainspeed.accelerate.compiled_blocks.own_checkpoints import CHECKPOINT_ATTRIBUTE, is_bound_to
 
 
 def _call_in_checkpoint(forward: Any, block: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -35,7 +35,7 @@ def _call_in_checkpoint(forward: Any, block: nn.Module, args: Any, kwargs: Any) 
     return checkpoint(run, use_reentrant=False)
 
 
-class _BlockKind:
+class _CompiledCheckpoint:
     """The compiled checkpoint that all blocks with one class and one set of shapes share."""
 
     def __init__(self, compiled: Callable[..., Any]) -> None:
@@ -59,7 +59,7 @@ class _BlockKind:
         if self._has_failed or options or type(call) is not partial or not torch.is_grad_enabled():
             return original(function, *args, **options)
         # Depending on its version, transformers checkpoints a block's `forward` or its `__call__`.
-        if list(map(id, call.args)) == [id(block)]:
+        if is_bound_to(call, block):
             forward = call.func
         elif not call.args and call.func == nn.Module.__call__.__get__(block):
             forward = None
@@ -88,14 +88,14 @@ def install(
     """Replaces the checkpoint function of those blocks that have a plain, non-reentrant one."""
     if torch.__version__ < "2.11":
         return
-    kinds = {}
+    by_signature = {}
     for block in filter(_has_plain_checkpoint, blocks):
         signature = compiled_blocks.block_signature(block)
-        if signature not in kinds:
+        if signature not in by_signature:
             compiled = compiled_blocks.compile_separately(
                 _call_in_checkpoint, dynamic, options.copy, backend, fullgraph=True
             )
-            kinds[signature] = _BlockKind(compiled)
+            by_signature[signature] = _CompiledCheckpoint(compiled)
         original = vars(block)[CHECKPOINT_ATTRIBUTE]
-        replacement = partial(kinds[signature].checkpoint, weakref.ref(block), original)
+        replacement = partial(by_signature[signature].checkpoint, weakref.ref(block), original)
         vars(block)[CHECKPOINT_ATTRIBUTE] = replacement

@@ -133,7 +133,8 @@ class CompiledGraph:
         self.trained_indices = [index for index, tensor in tensors.items() if tensor.requires_grad]
         self.devices = {tensor.device for tensor in tensors.values()}
         if self._is_checkpoint:
-            # The script's own checkpoint would use the values that its inputs have in backward.
+            # Nothing is copied or saved, because the script's own checkpoint would recompute
+            # with whatever values its inputs have during the backward pass.
             return
         groups = defaultdict(list)
         for index, tensor in tensors.items():
@@ -189,9 +190,8 @@ class _Call:
         self._copies = [
             _flat_copy([inputs[index] for index in group]) for group in self._copied_groups
         ]
-        self.saved_indices = graph.saved_indices
         self._inputs = list(inputs)
-        for index in self.saved_indices:
+        for index in graph.saved_indices:
             self._inputs[index] = None
 
         # `CompiledGraph.run` sets these three after the forward pass. They hold the positions of
@@ -274,7 +274,7 @@ class _Call:
     def _run_eagerly(self, saved: Sequence[Tensor]) -> _EagerRun:
         """Repeats the forward pass without compiling, on the inputs as they were at the time."""
         inputs = list(self._inputs)
-        for index, tensor in zip(self.saved_indices, saved, strict=True):
+        for index, tensor in zip(self.graph.saved_indices, saved, strict=True):
             inputs[index] = tensor
         for group, flat_copy in zip(self._copied_groups, self._copies, strict=True):
             originals = [inputs[index] for index in group]
@@ -334,7 +334,7 @@ class _AttachOutputs(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.call = call
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[inputs[index] for index in call.saved_indices])
+        ctx.save_for_backward(*[inputs[index] for index in call.graph.saved_indices])
         return tuple(outputs[index] for index in call.output_indices)
 
     @staticmethod

@@ -191,7 +191,7 @@ class Search:
         # with the new layout.
         yield from self._try_change("channels_last", "cudnn_benchmark")
         yield from self._try_change("attention")
-        # Measuring takes many steps, so it is put off if the larger gain of compiling can come now.
+        # Measuring the speedup takes many steps. If compiling can start now, that goes first.
         compiling = self._possible(frozenset({"compile", "rewrite"}))
         if "compile" not in compiling or self._why_too_costly(compiling):
             yield from self._measure_speedup()
