@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from trainspeed.accelerate import operators
 from trainspeed.accelerate.passes import nodes
 from trainspeed.accelerate.passes.nodes import CAST, is_call_of
 from trainspeed.accelerate.torch_private import fake_value
@@ -22,10 +23,12 @@ RESHAPES = (aten.view.default, aten.reshape.default)
 IDENTITIES = (aten.clone.default, aten.alias.default)
 
 
-@torch.library.custom_op(
-    "trainspeed::sum_of_products",
-    mutates_args=(),
-    schema="(Tensor[] lefts, Tensor[] rights, Tensor? bias) -> Tensor",
+def _empty_sum(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | None) -> Tensor:
+    return lefts[0].new_empty((lefts[0].shape[0], rights[0].shape[1]))
+
+
+@operators.define(
+    "sum_of_products", "(Tensor[] lefts, Tensor[] rights, Tensor? bias) -> Tensor", _empty_sum
 )
 def sum_of_products(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | None) -> Tensor:
     """Returns the sum of `lefts[i] @ rights[i]` over all i, plus the bias."""
@@ -33,14 +36,6 @@ def sum_of_products(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | No
     for left, right in zip(lefts[1:], rights[1:], strict=True):
         total.addmm_(left, right)
     return total
-
-
-@sum_of_products.register_fake
-def _empty_sum(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | None) -> Tensor:
-    return lefts[0].new_empty((lefts[0].shape[0], rights[0].shape[1]))
-
-
-SUM_OF_MATMULS = torch.ops.trainspeed.sum_of_products.default
 
 
 class _Term(NamedTuple):
@@ -78,7 +73,7 @@ def _as_term(operand: Any) -> _Term | None:
     if is_call_of(matmul, aten.addmm.default):
         bias, left, right = args
         return _Term(chain, [(left, right)], bias) if fake_value(bias).dim() == 1 else None
-    if is_call_of(matmul, SUM_OF_MATMULS):
+    if is_call_of(matmul, sum_of_products):
         lefts, rights, bias = args
         return _Term(chain, list(zip(lefts, rights, strict=True)), bias)
     return None
@@ -129,7 +124,7 @@ def _fuse_addition(graph: Graph, add: Node) -> None:
     dtype = fake_value(add).dtype
 
     with graph.inserting_before(add):
-        result = nodes.add_call(graph, SUM_OF_MATMULS, lefts, rights, first.bias or second.bias)
+        result = nodes.add_call(graph, sum_of_products, lefts, rights, first.bias or second.bias)
         new_nodes = [result]
         if reshapes:
             final_shape = reshapes[-1].args[1]

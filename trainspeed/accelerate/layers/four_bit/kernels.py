@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainspeed.accelerate import operators
+
 # The kernel reads the packed weights as 32-bit words.
 WEIGHTS_PER_WORD = 8
 WORDS_PER_PROGRAM = 512
@@ -36,6 +38,7 @@ def _unpack(
     WORDS: tl.constexpr,
 ):
     """Dequantizes WORDS words of 8 weights each."""
+    words = packed.to(tl.pointer_type(tl.int32))
     word = tl.program_id(0) * WORDS + tl.arange(0, WORDS)[:, None]
     position = tl.arange(0, 8)[None, :]
     mask = word < num_words
@@ -48,15 +51,16 @@ def _unpack(
         scale = scale + tl.load(scale_offset)
     # Shifting and masking extracts each weight's 4-bit code from its word. The first weight of each
     # byte is in the upper four bits, so `position ^ 1` swaps each pair of positions.
-    codes = (tl.load(packed + word, mask, 0) >> (4 * (position ^ 1))) & 15
+    codes = (tl.load(words + word, mask, 0) >> (4 * (position ^ 1))) & 15
     tl.store(weights + word.to(tl.int64) * 8 + position, tl.load(codebook + codes) * scale, mask)
 
 
-@torch.library.custom_op(
-    "trainspeed::unpack",
-    mutates_args=(),
-    schema=f"(Tensor like, {QUANTIZED_WEIGHT_SCHEMA}) -> Tensor",
-)
+def _empty_weights(like: Tensor, *quantized_weight: Any) -> Tensor:
+    *_, sizes = quantized_weight
+    return like.new_empty(sizes[:2])
+
+
+@operators.define("unpack", f"(Tensor like, {QUANTIZED_WEIGHT_SCHEMA}) -> Tensor", _empty_weights)
 def unpack(
     like: Tensor,
     packed: Tensor,
@@ -83,18 +87,18 @@ def unpack(
     """
     out_features, in_features, block_size, scale_block_size = sizes
     weights = like.new_empty((out_features, in_features))
-    words = packed.view(-1).view(torch.int32)
-    grid = (triton.cdiv(len(words), WORDS_PER_PROGRAM),)
+    num_words = out_features * in_features // WEIGHTS_PER_WORD
+    grid = (triton.cdiv(num_words, WORDS_PER_PROGRAM),)
     with torch.cuda.device_of(weights):
         _unpack[grid](
-            words,
+            packed,
             codebook,
             scales,
             scale_codebook,
             scale_scales,
             scale_offset,
             weights,
-            len(words),
+            num_words,
             BLOCK_SIZE=block_size,
             SCALE_BLOCK_SIZE=scale_block_size,
             WORDS=WORDS_PER_PROGRAM,
@@ -103,9 +107,3 @@ def unpack(
             enable_fp_fusion=False,
         )
     return weights
-
-
-@unpack.register_fake
-def _empty_weights(like: Tensor, *quantized_weight: Any) -> Tensor:
-    *_, sizes = quantized_weight
-    return like.new_empty(sizes[:2])

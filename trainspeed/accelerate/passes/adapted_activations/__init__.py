@@ -28,7 +28,7 @@ from trainspeed.accelerate.passes import nodes, summed_products
 # Importing the kernels registers the operator `trainspeed::activate`.
 from trainspeed.accelerate.passes.adapted_activations import kernels  # noqa: F401
 from trainspeed.accelerate.passes.nodes import CAST, is_call_of
-from trainspeed.accelerate.passes.summed_products import SUM_OF_MATMULS
+from trainspeed.accelerate.passes.summed_products import sum_of_products
 from trainspeed.accelerate.torch_private import fake_value
 
 aten = torch.ops.aten
@@ -48,7 +48,7 @@ OP_NAMES = {
 }
 # The kernel computes in fp32 on a flat list of elements, so it has nothing to do for these.
 NO_OPS = (aten.reshape.default, CAST)
-MATMULS = (SUM_OF_MATMULS, aten.mm.default, aten.addmm.default)
+MATMULS = (sum_of_products, aten.mm.default, aten.addmm.default)
 # An up projection with a higher rank is left to cuBLAS.
 MAX_FUSED_RANK = 64
 
@@ -142,7 +142,7 @@ def _has_low_rank_term(matmul: Any) -> bool:
 
     Only the first term is checked, because `summed_products` puts the low-rank terms first.
     """
-    if not is_call_of(matmul, SUM_OF_MATMULS):
+    if not is_call_of(matmul, sum_of_products):
         return False
     _, rights, _ = matmul.args
     if len(rights) < 2 or not nodes.has_static_shape(rights[0]):
@@ -282,7 +282,7 @@ def _fuse_group(graph: Graph, group: set[Node], first_matmul: Node) -> None:
 
 def apply(graph: Graph) -> None:
     visited: set[Node] = set()
-    for matmul in filter(nodes.is_bf16_on_gpu, nodes.find_calls(graph, SUM_OF_MATMULS)):
+    for matmul in filter(nodes.is_bf16_on_gpu, nodes.find_calls(graph, sum_of_products)):
         group = _elementwise_group(matmul)
         if group and visited.isdisjoint(group):
             visited |= group
