@@ -1,4 +1,4 @@
-"""Times an MLP's first matmul with its bias and GELU, as separate kernels and fused by a library.
+"""Times an MLP's first matmul with its bias and GELU, as separate kernels and fused in three ways.
 
 It also times the matmul of the backward pass that is followed by the GELU's and the bias's
 gradients. It needs nvmath-python for cuBLASLt, and nvidia-cudnn-frontend for cuDNN's graph API.
@@ -137,6 +137,22 @@ def cudnn_graph(operands: Operands, is_forward: bool) -> list[Kernel]:
     return kernels
 
 
+def ours(operands: Operands, is_forward: bool) -> list[Kernel]:
+    """Returns the Triton kernel of the pass "fused gelu", which saves the GELU's slope."""
+    from trainspeed.accelerate.passes.fused_gelu import kernels
+
+    def forward() -> object:
+        is_tanh = operands.approximate == "tanh"
+        return kernels.linear_gelu(operands.narrow, operands.first_weight, operands.bias, is_tanh)
+
+    def backward() -> object:
+        slopes = operands.pre_activation
+        _, sums = kernels.linear_gelu_backward(operands.narrow, operands.second_weight, slopes)
+        return sums.sum(0)
+
+    return [forward if is_forward else backward]
+
+
 def microseconds(kernel: Kernel, calls: int) -> float:
     return 1e6 * Timer("kernel()", globals={"kernel": kernel}).timeit(calls).mean
 
@@ -149,7 +165,7 @@ def build_all() -> dict[str, dict[str, list[Kernel]]]:
         for direction in ("forward", "backward"):
             name = f"{model}, {direction}"
             kernels[name] = {}
-            for build in (separate, cublaslt, cudnn_graph):
+            for build in (separate, cublaslt, cudnn_graph, ours):
                 try:
                     built = build(operands, direction == "forward")
                     for kernel in built:

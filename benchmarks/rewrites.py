@@ -36,6 +36,7 @@ GPT2 = {"model": "GPT2", "batch_size": 2}
 HF_GPT2 = {"model": fast_step.HF_GPT2, "batch_size": 8, "set": {"n_layer": 2}}
 LLAMA = {"model": "Llama_1B", "batch_size": 1, "set": {"layers": 4}}
 LORA = {"model": "Llama_8B", "batch_size": 2, "lora": 16, "checkpointing": True}
+LONG_QLORA = LORA | {"weight_dtype": "nf4", "batch_size": 1, "input_size": 8192}
 TRIALS = {
     "stem": Trial(RESNET18),
     "pooling": Trial(RESNET18),
@@ -43,22 +44,20 @@ TRIALS = {
     "fused_batch_norm": Trial(RESNET50),
     "relu_gradient": Trial(RESNET50),
     "depthwise": Trial(MOBILENET),
-    "pointwise_convolution": Trial(MOBILENET),
     "groups": Trial({"model": "RegNetY_8GF", "batch_size": 64}),
     "window_attention": Trial({"model": "Swin_t", "batch_size": 64}),
     "self_attention": Trial(VIT),
-    "class_token": Trial(VIT),
+    "fused_gelu": Trial(VIT | {"batch_size": 128}),
     "fused_loss": Trial(GPT2),
-    "vocabulary": Trial(GPT2, without=("fused_loss",)),
+    "vocabulary": Trial(GPT2 | {"batch_size": 4}, without=("fused_loss",)),
     "causal_attention": Trial(HF_GPT2),
     "default_loss": Trial(HF_GPT2),
     "tied_embedding": Trial(LLAMA),
     "fp32_gradients": Trial(LLAMA),
-    "float8_scales": Trial(LLAMA | {"batch_size": 4, "precision": "fp8"}),
     "adapters": Trial(LORA),
-    "summed_products": Trial(LORA, without=("adapted_activations",)),
+    "summed_products": Trial(LONG_QLORA, without=("adapted_activations",)),
     "kept_results": Trial(LORA | {"model": "Flux", "batch_size": 1}),
-    "adapted_activations": Trial(LORA),
+    "adapted_activations": Trial(LONG_QLORA),
     "four_bit": Trial(LORA | {"weight_dtype": "nf4"}),
 }
 

@@ -216,4 +216,10 @@ def test_an_accelerated_model_that_was_saved_whole_loads_and_trains(file):
     output.sum().backward()
     torch.testing.assert_close(output, expected)
     assert all(weight.grad is not None for weight in model.parameters())
-    assert changes and all(change in trainspeed.accelerate.explain(model) for change in changes)
+    remaining = [change for change in changes if "class token" not in change]
+    assert remaining and all(change in trainspeed.accelerate.explain(model) for change in remaining)
+    # A model with a rewrite that has since been deleted can be accelerated and saved again.
+    saved_again = io.BytesIO()
+    torch.save(trainspeed.accelerate(model, checkpointing=file.stem == "vit"), saved_again)
+    saved_again.seek(0)
+    torch.testing.assert_close(torch.load(saved_again, weights_only=False)(inputs), model(inputs))

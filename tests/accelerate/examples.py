@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import pytest
 import torch
-import torchvision
 from torch import nn
 from torch.nn import functional
 from torchvision.models.maxvit import RelativePositionalMultiHeadAttention
@@ -222,14 +221,6 @@ def with_functions():
     return nn.Sequential(WithFunction(), WithFunction())
 
 
-def timm_vit():
-    timm = pytest.importorskip("timm")
-    sizes = {"embed_dim": 12, "depth": 2, "num_heads": 3, "num_classes": 3}
-    return timm.models.VisionTransformer(
-        8, 4, **sizes, init_values=1, reg_tokens=2, drop_path_rate=0.3
-    )
-
-
 def timm_swin_block():
     swin = pytest.importorskip("timm.models.swin_transformer")
     return swin.SwinTransformerBlock(16, (4, 4), 1, window_size=2, shift_size=1, mlp_ratio=1)
@@ -247,6 +238,10 @@ def separable():
         nn.BatchNorm2d(16),
         nn.ReLU(True),
     )
+
+
+def gelu_mlp():
+    return nn.Sequential(nn.Linear(16, 72), nn.GELU(), nn.Linear(72, 16))
 
 
 def wide_mlp():
@@ -268,7 +263,12 @@ EXAMPLES = {
             opt_in_rewrites=("checkpointing",),
         )
     ],
-    "float8": [Example("float8", wide_mlp, (2, 3, 512), **IN_FP8)],
+    "float8": [
+        Example("float8", wide_mlp, (2, 3, 512), **IN_FP8),
+        Example(
+            "compiled float8", wide_mlp, (2, 8, 512), **COMPILED, needs_autocast=True, **IN_FP8
+        ),
+    ],
     "stem": [Example("stem", lambda: nn.Sequential(nn.Conv2d(3, 5, 3, 2, 1)), (2, 3, 7, 8))],
     "pooling": [
         Example(
@@ -310,14 +310,6 @@ EXAMPLES = {
         ),
         Example("timm's swin", timm_swin_block, (1, 4, 4, 16), needs_kernels=True),
     ],
-    "class_token": [
-        Example(
-            "torchvision's vit",
-            lambda: torchvision.models.VisionTransformer(8, 4, 1, 3, 12, 24, num_classes=3),
-            (2, 3, 8, 8),
-        ),
-        Example("timm's vit", timm_vit, (4, 3, 8, 8)),
-    ],
     "four_bit": [
         Example("4 bits", four_bit_model, (2, 3, 64)),
         Example("4 bits with plain scales", lambda: four_bit_model(double_quant=False), (2, 3, 64)),
@@ -336,9 +328,9 @@ EXAMPLES = {
         Example("uneven attention", MaskedAttention, (3, 7, 16), **COMPILED, is_dynamic=True)
     ],
     "fused_loss": [Example("classifier", Classifier, (2, 3, 16), **COMPILED)],
+    "fused_gelu": [Example("mlp", gelu_mlp, (2, 12, 16), **COMPILED)],
     "fused_batch_norm": [Example("bottleneck", bottleneck, (3, 4, 4, 64), **COMPILED)],
     "relu_gradient": SEPARABLE,
-    "pointwise_convolution": SEPARABLE,
     "adapters": ADAPTED,
     "recomputed_functions": [
         Example("functions", with_functions, (3, 8), **COMPILED, opt_in_rewrites=("checkpointing",))
@@ -352,9 +344,6 @@ EXAMPLES = {
             **COMPILED,
             opt_in_rewrites=("checkpointing",),
         )
-    ],
-    "float8_scales": [
-        Example("compiled float8", wide_mlp, (2, 8, 512), **COMPILED, needs_autocast=True, **IN_FP8)
     ],
     "tied_embedding": LANGUAGE,
     "fp32_gradients": LANGUAGE,

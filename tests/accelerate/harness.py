@@ -84,6 +84,35 @@ def treat_small_as_large(in_fp32=True):
         yield
 
 
+@contextlib.contextmanager
+def bf16_kernels():
+    """Lets the passes act on bf16 without a GPU, by widening the interpreter's matmul operands."""
+    if ON_GPU:
+        yield
+        return
+    from triton.language import bfloat16, float32
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from trainspeed.accelerate.passes import nodes
+
+    dot = InterpreterBuilder.create_dot
+
+    def widened_dot(builder, left, right, *others):
+        if left.dtype.scalar == bfloat16:
+            left = builder.cast_impl(left, float32)
+            right = builder.cast_impl(right, float32)
+        return dot(builder, left, right, *others)
+
+    def is_bf16(node):
+        return torch_private.fake_value(node).dtype == torch.bfloat16
+
+    with (
+        mock.patch.object(InterpreterBuilder, "create_dot", widened_dot),
+        mock.patch.object(nodes, "is_bf16_on_gpu", is_bf16),
+    ):
+        yield
+
+
 def _fp32_as_autocast_dtype(tensor):
     return None if tensor.is_meta or torch.is_autocast_enabled("cpu") else torch.float32
 

@@ -249,7 +249,7 @@ def test_only_models_of_large_identical_blocks_are_compiled_by_block():
         assert compiled_blocks.suits(llama.Llama(llama.SHAPES["llama_1b"]))
         whole = [
             torchvision.models.resnet152(),
-            torchvision.models.vit_h_14(),
+            torchvision.models.vit_b_16(),
             nn.Sequential(*(gpt2.Block(768, 12) for _ in range(12))),
         ]
         assert not any(map(compiled_blocks.suits, whole))

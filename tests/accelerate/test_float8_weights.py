@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from harness import DEVICE, needs_kernels
 from helpers import AMPERE, count_in_process, make_run, needs_fp8_weights, planner, train_in_process
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -33,6 +34,16 @@ QUANTIZED_LAYERS = {"llama": 10, "gpt2": 8}
 
 def row_errors(actual, expected):
     return (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+
+
+@needs_kernels
+@pytest.mark.parametrize("shape", [(64, 128), (80, 144), (16, 272)])
+def test_the_kernel_transposes_any_shape(shape):
+    from trainspeed.accelerate.transposition import transposed
+
+    matrix = torch.randint(256, shape, dtype=torch.uint8, device=DEVICE)
+    assert torch.equal(transposed(matrix), matrix.T)
+    assert torch.equal(transposed(matrix.T), matrix)
 
 
 def quantized_names(model):

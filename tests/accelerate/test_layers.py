@@ -20,12 +20,10 @@ from harness import (
     weighted_sum,
 )
 from torch import nn
-from torchvision.models import VisionTransformer
 from torchvision.models.maxvit import RelativePositionalMultiHeadAttention
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 import trainspeed
-from examples import timm_vit
 from trainspeed.accelerate import conditions, rewrite
 from trainspeed.core.errors import InputError
 
@@ -274,62 +272,12 @@ def test_other_layers_are_left_alone():
     assert rewrite.candidates(model, rewrite.DEFAULT_REWRITES) == []
 
 
-def small_vit(library, **options):
-    if library == "timm":
-        return pytest.importorskip("timm").models.VisionTransformer(
-            8, 4, embed_dim=12, depth=2, num_heads=3, **options
-        )
-    return VisionTransformer(8, 4, 2, 3, 12, 24, num_classes=3, **options)
-
-
-@pytest.mark.parametrize(
-    ("library", "options"),
-    [
-        ("torchvision", {"attention_dropout": 0.1}),
-        ("torchvision", {"dropout": 0.1}),
-        ("torchvision", {"norm_layer": lambda width: nn.LayerNorm([5, width])}),
-        ("timm", {"global_pool": "avg"}),
-        ("timm", {"global_pool": ""}),
-        ("timm", {"qk_norm": True}),
-        ("timm", {"proj_drop_rate": 0.1}),
-    ],
-)
-def test_other_vits_keep_their_last_block(library, options):
-    assert_same(
-        "class_token",
-        randomized(small_vit(library, **options)),
-        torch.randn(2, 3, 8, 8, device=DEVICE),
-        is_rewritten=False,
-    )
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.reset_classifier(3, "avg"),
-        lambda model: model.set_grad_checkpointing(),
-        lambda model: setattr(model.blocks[-1].attn, "fused_attn", False),
-        lambda model: setattr(model, "blocks", nn.Sequential()),
-        lambda model: model.blocks.append(nn.Softmax(1)),
-    ],
-)
-def test_a_vit_that_is_reconfigured_later_runs_its_original_code(change):
-    model = trainspeed.accelerate(timm_vit())
-    change(model)
-    with mock.patch.object(
-        rewrite.named("class_token").load(), "forward", side_effect=AssertionError
-    ):
-        assert model(torch.randn(2, 3, 8, 8)).shape[0] == 2
-    assert "left class token off: the model" in trainspeed.accelerate.explain(model)
-
-
 def test_a_later_version_of_a_library_with_a_new_step_is_left_alone():
-    known_models = rewrite.named("class_token").load().KNOWN_MODELS
-    known = known_models["torchvision.models.vision_transformer.VisionTransformer"]
-    assert conditions.is_unpatched(VisionTransformer.forward, "torchvision", known.allowed_names)
-    assert not conditions.is_unpatched(
-        VisionTransformer.forward, "torchvision", known.allowed_names.replace("class_token", "")
-    )
+    known_classes = rewrite.named("window_attention").load().KNOWN_CLASSES
+    names = known_classes[conditions.full_name(ShiftedWindowAttention)].allowed_names
+    forward = ShiftedWindowAttention.forward
+    assert conditions.is_unpatched(forward, "torchvision", names)
+    assert not conditions.is_unpatched(forward, "torchvision", names.replace("shift_size", ""))
 
 
 @pytest.mark.parametrize("rows", [32, 6])

@@ -12,6 +12,7 @@ from harness import (
     ON_GPU,
     Compiler,
     assert_results_close,
+    bf16_kernels,
     gradients,
     needs_kernels,
     randomized,
@@ -30,6 +31,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 import trainspeed
 from examples import ChannelsLastInput, TiedLanguageModel, low_rank_blocks, wide_mlp, with_functions
 from trainspeed.accelerate import rewrite, torch_private
+from trainspeed.accelerate.float8_weights import quantize_frozen_weights
 from trainspeed.zoo import llama
 
 pytestmark = needs_kernels
@@ -314,6 +316,7 @@ ACTIVATIONS = {
     "gelu by tanh": activated(lambda gate: functional.gelu(gate, approximate="tanh")),
     "sigmoid of large values": activated(lambda gate: torch.sigmoid(100 * gate)),
     "tanh of small values": activated(lambda gate: 1e5 * torch.tanh(gate / 1e5)),
+    "a row for all": lambda model, gate, value: model.frozen(gate * value * model.frozen.bias),
     "two results": lambda model, gate, value: (
         model.frozen(gate.tanh() * value) * model.frozen(2 - gate - value)
     ),
@@ -328,7 +331,9 @@ OTHER_USES = {
         model.frozen(gate.mT * value) * model.frozen(gate - value)
     ),
     "a weighted sum": lambda model, gate, value: model.frozen(torch.add(gate, value, alpha=3)),
-    "a row for all": lambda model, gate, value: model.frozen(gate * value * model.frozen.bias),
+    "a scale for each sample": lambda model, gate, value: model.frozen(
+        gate * value * torch.arange(5.0, device=DEVICE)[:, None, None]
+    ),
     "an unknown step": activated(torch.sin),
 }
 
@@ -381,6 +386,49 @@ def test_matmul_results_are_overwritten_only_when_nothing_else_needs_them(name):
     assert "adapted_activations" in compiler.acted or name in OTHER_USES
 
 
+class Float8MLP(nn.Module):
+    """A checkpointed MLP with fp8 weights and adapters. It is gated, or else it has biases."""
+
+    def __init__(self, is_gated):
+        super().__init__()
+        peft = pytest.importorskip("peft")
+        self.gate = nn.Linear(512, 528, bias=not is_gated)
+        self.up = nn.Linear(512, 528, bias=False) if is_gated else None
+        self.down = nn.Linear(528, 512, bias=not is_gated)
+        config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=["gate", "up", "down"])
+        peft.inject_adapter_in_model(config, self.bfloat16())
+        quantize_frozen_weights(randomized(self))
+
+    def block(self, x):
+        if self.up is None:
+            return self.down(functional.gelu(self.gate(x), approximate="tanh"))
+        return self.down(functional.silu(self.gate(x)) * self.up(x))
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_gated", [True, False])
+def test_activations_between_layers_with_fp8_weights(is_gated):
+    torch.manual_seed(0)
+    model = Float8MLP(is_gated).to(DEVICE)
+    # The tokens differ in size, so that each has its own scale.
+    sample = torch.randn(2, 19, 512) * torch.logspace(-1, 0.5, 19)[:, None]
+    results = []
+    with treat_small_as_large(in_fp32=False), bf16_kernels(), Compiler().watching() as compiler:
+        for function in (compiler(model, model), model):
+            model.zero_grad()
+            x = sample.to(DEVICE, torch.bfloat16).requires_grad_()
+            output = function(x)
+            weighted_sum(output).backward()
+            results.append({"output": output, "input gradient": x.grad, **gradients(model)})
+    assert_results_close(*results, tolerance=0.03)
+    assert "adapted_activations" in compiler.acted
+    if not ON_GPU:
+        assert [module.code.count("trainspeed.activate") for module in compiler.graphs] == [1, 1]
+
+
 @pytest.mark.skipif(ON_GPU, reason="reads the graphs, which only the CPU's harness keeps")
 @pytest.mark.parametrize(
     ("length", "is_causal", "repeated"),
@@ -431,9 +479,9 @@ def test_only_what_lies_within_one_checkpoint_is_marked():
 
 @pytest.mark.parametrize(
     ("allocated", "free", "fraction", "has_spare_memory"),
-    [(30, 70, 1, True), (55, 45, 1, False), (30, 20, 1, False), (30, 70, 0.5, False)],
+    [(40, 60, 1, True), (55, 45, 1, False), (40, 20, 1, False), (40, 60, 0.5, False)],
 )
-def test_a_checkpoint_saves_more_only_on_a_gpu_that_is_half_empty(
+def test_a_checkpoint_saves_more_only_on_a_gpu_with_much_free_memory(
     monkeypatch, allocated, free, fraction, has_spare_memory
 ):
     results = {
@@ -615,7 +663,7 @@ def test_a_widening_convolution_and_its_batch_norm(name):
 
 def test_a_convolution_whose_input_is_changed_before_its_norm_is_left(monkeypatch):
     monkeypatch.setattr(
-        rewrite.named("fused_batch_norm").load(), "is_1x1_convolution", lambda _: True
+        rewrite.named("fused_batch_norm").load(), "_is_plain_convolution", lambda _: True
     )
     images = torch.randn(3, 3, 5, 64).permute(0, 3, 1, 2)
     assert not compare(
@@ -730,7 +778,6 @@ def test_the_graphs_of_convolutions(monkeypatch):
     monkeypatch.setattr(rewrite.named("depthwise").load(), "accepts", lambda *_: ON_GPU)
     compiler = compare(convolutions(), torch.randn(4, 8, 8, 8), fullgraph=True)
     assert {
-        "pointwise_convolution",
         "relu_gradient",
         "stored_results",
         "kernel_names",
@@ -738,9 +785,6 @@ def test_the_graphs_of_convolutions(monkeypatch):
     if not ON_GPU:
         forward, backward = compiler.graphs
         assert any(node.meta.get(torch_private.REALIZE_KEY) for node in backward.graph.nodes)
-        assert forward.code.count("aten.convolution.default") == 4, (
-            "two 3 x 3, the depthwise and the last"
-        )
         assert forward.code.count("aten.relu.default") == 2, "those that follow no BatchNorm"
         origins = [
             str(node.meta.get(torch_private.ORIGINAL_ATEN_KEY)) for node in backward.graph.nodes
@@ -769,29 +813,24 @@ def test_the_graphs_of_a_language_model():
         assert scatter.args[0].target is not aten.full.default, "it adds to the head's gradient"
 
 
-def test_an_fp8_matmul_keeps_its_operands_layout_and_computes_a_scale_once():
+def test_an_fp8_matmul_keeps_its_operands_layout():
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    from trainspeed.accelerate.passes import float8_scales, fp32_gradients, nodes
+    from trainspeed.accelerate.passes import fp32_gradients, nodes
 
     def fp8_matmul(x):
         scale = x.abs().max()
-        again = x.view(-1, 64).abs().max()
         rows = (x.view(-1, 64) / scale).to(torch.float8_e4m3fn)
-        return torch._scaled_mm(rows, rows.T, scale, again, None, None, torch.bfloat16).float()
+        return torch._scaled_mm(rows, rows.T, scale, scale, None, None, torch.bfloat16).float()
 
     x = torch.randn(2, 16, 64, device=DEVICE)
     module = make_fx(
         fp8_matmul, {aten._to_copy.default: lambda x, dtype: nodes.CAST(x, dtype)}, "fake"
     )(x)
     with treat_small_as_large():
-        float8_scales.apply(module.graph)
         fp32_gradients.apply(module.graph)
     module.recompile()
     torch.testing.assert_close(module(x), fp8_matmul(x), rtol=0.01, atol=0)
-    assert [node.args[0].op for node in nodes.find_calls(module.graph, aten.abs.default)] == [
-        "placeholder"
-    ] * 2
     (result,) = module.graph.output_node().all_input_nodes
     assert result.target is aten._scaled_mm.default
     assert [operand.stride() for operand in result.meta["eager_input_vals"][0][:2]] == [
@@ -813,7 +852,7 @@ def test_compiled_float8_is_the_eager_one():
             weighted_sum(output).backward()
             results.append({"output": output, **gradients(model)})
     assert_results_close(*results, tolerance=0.02)
-    assert "float8_scales" in compiler.acted
+    assert "stored_results" in compiler.acted
 
 
 @pytest.mark.gpu

@@ -79,8 +79,8 @@ def _foreign_names(tree):
 
 
 def test_private_pytorch_names_are_used_in_one_file_only():
-    # These belong to torchvision, timm and named tuples.
-    not_from_pytorch = {"_process_input", "_pos_embed", "_get_rel_pos_bias", "_make"}
+    # These belong to timm and to named tuples.
+    not_from_pytorch = {"_get_rel_pos_bias", "_make"}
     for file in FOLDER.rglob("*.py"):
         names = _foreign_names(ast.parse(file.read_text("utf-8")))
         private = {name for name in names if name.startswith("_") and not name.endswith("__")}
@@ -167,7 +167,6 @@ def test_explain_describes_the_current_state_of_the_model():
         " for calls with no mask and need_weights=False",
         "left checkpointing off: encoder.layers.encoder_layer_2,"
         " because it contains a layer with a hook, which would run twice",
-        "left class token off: the model, because it contains a layer that has a hook",
         "no compiler passes: they need an NVIDIA GPU (Ampere or newer),"
         " but the model is on the CPU",
     ]

@@ -3,12 +3,9 @@
 import inspect
 
 import pytest
-import torch
 from helpers import MODELS, count_in_process, make_run
 
 from trainspeed.results.flags import with_plausibility
-
-needs_rewrites = pytest.mark.skipif(torch.__version__ < "2.7", reason="needs torch 2.7")
 
 
 @pytest.mark.parametrize(
@@ -203,32 +200,3 @@ def test_rates_follow_from_the_count():
     assert (run.tflops, run.tokens_per_s) == (pytest.approx(100), pytest.approx(100_000))
     assert with_plausibility(run).peak_share == pytest.approx(100 / 989)
     assert run.cost_per_million_tokens == pytest.approx(0.01, rel=0.01)
-
-
-@needs_rewrites
-def test_the_rewritten_vit_counts_only_the_class_token_in_its_last_block():
-    counts = count_in_process("VIT_b_16", rewrite=True)
-    tokens = 197
-    width = 768
-    # Every other token skips its query, the output projection, the MLP and attention's two matmuls.
-    skipped = (tokens - 1) * (10 * width**2 + 2 * tokens * width)
-    assert counts.flops_per_sample - counts.flops_with_class_token == 6 * skipped
-
-
-@pytest.mark.parametrize(
-    "rewrites",
-    [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=needs_rewrites)],
-)
-def test_a_run_has_the_count_of_the_work_that_it_did(cli, tmp_path, rewrites):
-    model = tmp_path / "vit.py"
-    model.write_text(
-        "import torchvision\nSIZE = 16\n"
-        "def build(size, num_classes):\n"
-        "    shape = (size, 4, 2, 2, 16, 16)\n"
-        "    return torchvision.models.VisionTransformer(*shape, num_classes=num_classes)\n"
-    )
-    flags = ["--rewrite"] if rewrites else []
-    row = cli("-m", model, "-b", 2, "--device", "cpu", "--steps", 2, "--json", *flags).row
-    counts = count_in_process(model, rewrite=True)
-    expected = counts.flops_with_class_token if rewrites else counts.flops_per_sample
-    assert row["flops_per_sample"] == expected

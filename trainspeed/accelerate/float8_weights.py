@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from trainspeed.accelerate import torch_private
+from trainspeed.accelerate import conditions, operators, torch_private
 from trainspeed.accelerate.rewrite import Model
 from trainspeed.core.errors import InputError
 from trainspeed.core.worker import linear_layers
@@ -67,6 +67,20 @@ def _matmul(rows: Tensor, weight: Tensor, weight_scale: Tensor, fast_accumulatio
     return product * row_scales
 
 
+def _empty_transposed(weight: Tensor, grad_output: Tensor) -> Tensor:
+    return weight.new_empty(weight.shape[::-1])
+
+
+@operators.define(
+    "transpose_quantized", "(Tensor weight, Tensor grad_output) -> Tensor", _empty_transposed
+)
+def _transpose_with_kernel(weight: Tensor, grad_output: Tensor) -> Tensor:
+    """Transposes a weight. `grad_output` keeps the compiler from doing so in the forward pass."""
+    from trainspeed.accelerate import transposition
+
+    return transposition.transposed(weight)
+
+
 class _FrozenMatmul(torch.autograd.Function):
     """Multiplies a matrix by a frozen fp8 weight, and saves only that weight."""
 
@@ -81,7 +95,10 @@ class _FrozenMatmul(torch.autograd.Function):
         weight, weight_scale = ctx.saved_tensors
         # cuBLAS accepts fp8 operands in only one layout, so the weight has to be transposed. A
         # stored copy would take all the memory that fp8 saves.
-        transposed = weight.t().contiguous()
+        if conditions.can_run_kernels(weight):
+            transposed = _transpose_with_kernel(weight, grad_output)
+        else:
+            transposed = weight.t().contiguous()
         return _matmul(grad_output, transposed, weight_scale, fast_accumulation=False), None, None
 
 

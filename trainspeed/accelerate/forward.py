@@ -73,7 +73,7 @@ def runs_class_forward(layer: nn.Module) -> bool:
     return type(forward) is Forward and forward.earlier is None
 
 
-def attach(layer: nn.Module, rewrite: Rewrite) -> nn.Module:
+def attach(layer: nn.Module, rewrite: Rewrite | None) -> nn.Module:
     """Gives the layer a `Forward` that runs this rewrite, and returns the layer.
 
     A rewrite that the layer already has is replaced. Any other forward that was set on the
@@ -92,7 +92,7 @@ def attach(layer: nn.Module, rewrite: Rewrite) -> nn.Module:
     return layer
 
 
-def _blank_layer(layer_class: type[nn.Module], rewrite: Rewrite) -> nn.Module:
+def _blank_layer(layer_class: type[nn.Module], rewrite: Rewrite | None) -> nn.Module:
     """Returns an uninitialized layer with the rewrite attached, for pickle or `copy` to fill in."""
     return attach(layer_class.__new__(layer_class), rewrite)
 
@@ -124,12 +124,12 @@ class Forward:
     )
 
     def __init__(
-        self, layer: nn.Module, rewrite: Rewrite, earlier: Callable[..., Any] | None
+        self, layer: nn.Module, rewrite: Rewrite | None, earlier: Callable[..., Any] | None
     ) -> None:
         self.rewrite = rewrite
         # This is the rewrite's module. It is None if a saved model is loaded on a machine where
-        # the rewrite is unavailable.
-        self.implementation = rewrite.load()
+        # the rewrite is unavailable, or by a version that no longer has the rewrite.
+        self.implementation: Any = rewrite.load() if rewrite else None
         self.earlier = earlier
         self._layer_class = type(layer)
         self._layer_attributes = vars(layer)

@@ -115,7 +115,6 @@ _TABLE = (
     Rewrite("groups", supported_calls=_UNDER_AUTOCAST_ON_AMPERE, needs_gpu=True),
     Rewrite("self_attention", supported_calls="with no mask and need_weights=False"),
     Rewrite("window_attention", supported_calls=_UNDER_AUTOCAST_ON_AMPERE, needs_gpu=True),
-    Rewrite("class_token"),
     Rewrite(
         "four_bit",
         supported_calls="with gradients enabled, on an NVIDIA GPU (Ampere or newer)",
@@ -126,14 +125,13 @@ _TABLE = (
     Rewrite("causal_attention", BEFORE_AUTOGRAD, needs=("real tensors",)),
     Rewrite("attention_lengths", BEFORE_AUTOGRAD),
     Rewrite("fused_loss", BEFORE_AUTOGRAD, needs=("assertions",)),
+    Rewrite("fused_gelu", BEFORE_AUTOGRAD),
     Rewrite("fused_batch_norm", BEFORE_AUTOGRAD),
     Rewrite("relu_gradient", BEFORE_AUTOGRAD),
-    Rewrite("pointwise_convolution", BEFORE_AUTOGRAD),
     Rewrite("adapters", BEFORE_AUTOGRAD),
     Rewrite("recomputed_functions", AFTER_AUTOGRAD),
     Rewrite("summed_products", BEFORE_PARTITION),
     Rewrite("kept_results", BEFORE_PARTITION),
-    Rewrite("float8_scales", BEFORE_PARTITION),
     Rewrite("adapted_activations", BEFORE_KERNELS, needs=("operators in place",)),
     Rewrite("tied_embedding", BEFORE_KERNELS),
     Rewrite("fp32_gradients", BEFORE_KERNELS),
@@ -145,14 +143,16 @@ PASSES = [rewrite for rewrite in _TABLE if rewrite.stage]
 LAYER_REWRITES = [rewrite for rewrite in _TABLE if not rewrite.stage]
 # The layer rewrites that `accelerate(model)` applies by default.
 DEFAULT_REWRITES = [rewrite for rewrite in LAYER_REWRITES if not rewrite.opt_in]
+# Saved models may still name these layer rewrites. Such a layer runs its original code.
+DELETED_REWRITES = ("class_token",)
 
 
-def named(name: str) -> Rewrite:
-    """Returns the rewrite with this name.
+def named(name: str) -> Rewrite | None:
+    """Returns the rewrite with this name, or None if it has been deleted.
 
     Saved models refer to this function, so its name and module are a stored format.
     """
-    return REWRITES[name]
+    return None if name in DELETED_REWRITES else REWRITES[name]
 
 
 class _LoadResult(NamedTuple):

@@ -221,10 +221,6 @@ class ModelCase(Case[ModelSession]):
     def run(self, sessions: Sequence[ModelSession]) -> Run:
         first = sessions[0]
         run = self._untimed_run(first.plan, first.setup)
-        counts = self.planner.counts
-        if counts and counts.flops_with_class_token and first.finished[0].has_class_token_rewrite:
-            # The class token rewrite skips most of a ViT's last block, so those FLOPs do not count.
-            run = replace(run, flops_per_sample=counts.flops_with_class_token)
         return run_record.with_measurements(run, sessions)
 
     def failed_run(self, fault: WorkerFault) -> Run:

@@ -134,8 +134,6 @@ class Finished:
     setup: Setup | None = None
     # Lines that say what the rewrites changed in the model, and what they left alone and why.
     rewrites: list[str] = field(default_factory=list)
-    # True if a rewrite skips most of a ViT's last block, which lowers the model's FLOPs.
-    has_class_token_rewrite: bool = False
 
 
 @dataclass(frozen=True)

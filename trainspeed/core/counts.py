@@ -58,9 +58,8 @@ class Counts:
     size_means: str = IMAGE_SIDE
     # True if the model file creates the optimizer.
     has_own_optimizer: bool = False
-    # The switches that would have no effect on this model. A worker fills in this field,
-    # `compiled_form` and `flops_with_class_token` only if its `Inspect` request has
-    # `with_acceleration` set.
+    # The switches that would have no effect on this model. A worker fills in this field and
+    # `compiled_form` only if its `Inspect` request has `with_acceleration` set.
     idle_switches: frozenset[str] = frozenset()
     # The settings after the model file has run, before any recipe is applied.
     setup: Setup = Setup()
@@ -90,8 +89,5 @@ class Counts:
     own_autocast: dict[str, str] = field(default_factory=dict)
     # The dtype that 4-bit weights are computed in, if the model's config names one.
     compute_dtype: str | None = None
-    # The FLOPs per sample if a rewrite computes only the class token in a ViT's last block. When
-    # that rewrite is used, a run stores this number instead of `flops_per_sample`.
-    flops_with_class_token: int | None = None
     # Sentences that tell the user how the model was built.
     notes: list[str] = field(default_factory=list)

@@ -129,7 +129,7 @@ SCRIPT_CHANGES = REQUESTED_CHANGES | DEFAULT_CHANGES
 
 # Increase this whenever a change in accelerate/ affects a model's speed, so that new runs are not
 # aggregated with earlier ones.
-REWRITE_VERSION = 10
+REWRITE_VERSION = 11
 
 # The switches that trainspeed has always recorded. A stored run without a value for one of these is
 # a third-party result, and the value is unknown. A run without a value for any other switch was

@@ -57,9 +57,6 @@ def suits(model: nn.Module, fewest_weights: int | None = None) -> bool:
     """
     if torch_private.first_failed_check(["compiled calls", "compiler", "hooks"]):
         return False
-    # `class_token` computes the last block in the model's own forward, which would not be compiled.
-    if rewrite.candidates(model, [rewrite.REWRITES["class_token"]]):
-        return False
     # A BatchNorm is fused with operations of the next block.
     if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
         return False

@@ -17,10 +17,11 @@ from trainspeed.accelerate.passes import nodes
 from trainspeed.accelerate.passes.nodes import is_call_of
 from trainspeed.accelerate.torch_private import fake_value
 
-# The saved results may take this fraction of the bytes of the graph's inputs (mostly weights).
+# The saved results may take this fraction of the bytes of the graph's inputs (mostly weights). An
+# fp8 weight counts as 16 bits, so that quantizing a model does not make it recompute more.
 MAX_SAVED_FRACTION = 0.1
 # The weights, their gradients and the optimizer's state must leave this fraction of the GPU free.
-MIN_FREE_FRACTION = 0.5
+MIN_FREE_FRACTION = 0.4
 # Training allocates a gradient and two optimizer moments for each trainable parameter.
 TENSORS_PER_PARAMETER = 3
 
@@ -77,7 +78,9 @@ def _has_dynamic_shape(node: Node) -> bool:
 
 
 def _total_bytes(tensor_nodes: list[Node]) -> int:
-    return sum(fake_value(node).nbytes for node in tensor_nodes if nodes.has_static_shape(node))
+    """Returns the size of the nodes' results, with at least two bytes for each element."""
+    tensors = [fake_value(node) for node in tensor_nodes if nodes.has_static_shape(node)]
+    return sum(tensor.numel() * max(tensor.element_size(), 2) for tensor in tensors)
 
 
 def apply(graph: Graph) -> None:

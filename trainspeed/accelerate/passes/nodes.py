@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -177,6 +177,30 @@ def trains_in_bf16(node: Node) -> bool:
     underflow in it.
     """
     return is_bf16_on_gpu(node) and fake_value(node).requires_grad
+
+
+class LinearOperands(NamedTuple):
+    input: Node
+    weight: Node
+    bias: Node | None
+
+
+def linear_operands(linear: Node) -> LinearOperands | None:
+    """Returns the operands of a call of `linear`, or None unless it is an nn.Linear's in bf16."""
+    args: Any = linear.args
+    if len(args) < 2 or not linear.kwargs.keys() <= {"bias"}:
+        return None
+    input, weight = args[:2]
+    bias: Any = args[2] if len(args) > 2 else linear.kwargs.get("bias")
+    if not are_plain_tensors(linear, input) or not trains_in_bf16(linear):
+        return None
+    if not has_static_shape(weight) or fake_value(weight).dim() != 2:
+        return None
+    if bias is not None:
+        out_features = fake_value(weight).shape[0]
+        if not has_static_shape(bias) or fake_value(bias).shape != (out_features,):
+            return None
+    return LinearOperands(input, weight, bias)
 
 
 # Whether a change is safe

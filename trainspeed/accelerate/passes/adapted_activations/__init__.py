@@ -9,8 +9,9 @@ tensors of that size for the gradient of a gated activation, and those six deter
 of LoRA training.
 
 The earlier pass `summed_products` turns a frozen layer and its adapter into one node, a sum of
-matmuls. This pass finds the group of elementwise nodes that follows such a node, and translates the
-group into a small program that the kernel runs.
+matmuls. A layer with fp8 weights stays a matmul of its own, followed by its scales. This pass finds
+the group of elementwise nodes that follows either kind of node, and translates the group into a
+small program that the kernel runs.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from trainspeed.accelerate.passes import nodes, summed_products
 from trainspeed.accelerate.passes.adapted_activations import kernels  # noqa: F401
 from trainspeed.accelerate.passes.nodes import CAST, is_call_of
 from trainspeed.accelerate.passes.summed_products import sum_of_products
-from trainspeed.accelerate.torch_private import fake_value
+from trainspeed.accelerate.torch_private import SCALED_MM, fake_value
 
 aten = torch.ops.aten
 suits = summed_products.suits
@@ -48,7 +49,7 @@ OP_NAMES = {
 }
 # The kernel computes in fp32 on a flat list of elements, so it has nothing to do for these.
 NO_OPS = (aten.reshape.default, CAST)
-MATMULS = (sum_of_products, aten.mm.default, aten.addmm.default)
+MATMULS = (sum_of_products, aten.mm.default, aten.addmm.default, SCALED_MM)
 # An up projection with a higher rank is left to cuBLAS.
 MAX_FUSED_RANK = 64
 
@@ -61,11 +62,19 @@ class _Instruction(NamedTuple):
     second_operand: int
 
 
+class _Product(NamedTuple):
+    """A low-rank matmul that the kernel computes itself."""
+
+    # The matmul's own node, or the sum of matmuls of which it is the first term.
+    node: Any
+    left: Node
+    right: Node
+
+
 class _Program(NamedTuple):
     """A group of elementwise nodes, translated for the kernel.
 
-    The kernel keeps its values in numbered slots: first the input tensors, then the constants, and
-    then the result of each instruction.
+    `kernels.activate` describes the order of the slots.
     """
 
     constants: list[Any]
@@ -80,6 +89,15 @@ class _Program(NamedTuple):
         return repr((constants, names, first_operands, second_operands, tuple(output_slots)))
 
 
+def _quantizes_to_fp8(node: Node) -> bool:
+    """Returns whether the node starts to find a tensor's fp8 scales, or divides it by them."""
+    user: Any = nodes.only_user(node)
+    if is_call_of(node, aten.abs.default):
+        return is_call_of(user, aten.amax.default)
+    is_cast_quotient = is_call_of(node, aten.div.Tensor) and is_call_of(user, CAST)
+    return is_cast_quotient and fake_value(user).dtype == torch.float8_e4m3fn
+
+
 def _is_large_elementwise(node: Node) -> bool:
     is_elementwise = nodes.is_pointwise(node) or is_call_of(node, aten.reshape.default)
     return is_elementwise and nodes.is_large(node) and fake_value(node).is_contiguous()
@@ -91,7 +109,7 @@ def _elementwise_group(matmul: Node) -> set[Node]:
     to_visit = list(matmul.users)
     while to_visit:
         node = to_visit.pop()
-        if node not in group and _is_large_elementwise(node):
+        if node not in group and _is_large_elementwise(node) and not _quantizes_to_fp8(node):
             group.add(node)
             to_visit += [*node.users, *node.all_input_nodes]
     return group
@@ -114,6 +132,20 @@ def _matches_matmul_output(node: Node, matmul: Node) -> bool:
     )
 
 
+def _is_broadcast(source: Node, group: set[Node], matmul: Node) -> bool:
+    """Returns whether the group uses this tensor as one value for each row, or for each column."""
+    if not nodes.has_static_shape(source):
+        return False
+    tensor = fake_value(source)
+    if not tensor.is_contiguous() or not tensor.is_floating_point():
+        return False
+    height, width = fake_value(matmul).shape
+    user_shapes = [fake_value(user).shape for user in source.users if user in group]
+    if tensor.shape == (height, 1):
+        return all(shape == (height, width) for shape in user_shapes)
+    return tensor.shape == (width,) and all(shape[-1] == width for shape in user_shapes)
+
+
 def _is_finite_number(argument: Any) -> bool:
     return type(argument) in (int, float) and math.isfinite(argument)
 
@@ -127,32 +159,36 @@ def _kernel_implements(node: Node) -> bool:
 
 
 def _must_be_stored(output: Node, group: set[Node]) -> bool:
-    """Returns whether only matmuls and custom operators use this output outside the group.
+    """Returns whether every user of this output outside the group reads it from memory anyway.
 
     Inductor could fuse any other user with the group, which our kernel would prevent.
     """
     return all(
-        user in group or is_call_of(user, *MATMULS) or nodes.is_trainspeed_op(user)
+        user in group
+        or is_call_of(user, *MATMULS)
+        or nodes.is_trainspeed_op(user)
+        or _quantizes_to_fp8(user)
         for user in nodes.users_through_views(output)
     )
 
 
-def _has_low_rank_term(matmul: Any) -> bool:
-    """Returns whether this is a sum of matmuls whose first term the kernel can compute itself.
+def _low_rank_product(matmul: Any) -> _Product | None:
+    """Returns the part of a matmul that the kernel can compute itself, if there is one."""
+    if is_call_of(matmul, aten.mm.default):
+        product = _Product(matmul, *matmul.args)
+    elif is_call_of(matmul, sum_of_products) and len(matmul.args[0]) > 1:
+        # `summed_products` puts the low-rank terms first.
+        lefts, rights, _ = matmul.args
+        product = _Product(matmul, lefts[0], rights[0])
+    else:
+        return None
+    if nodes.has_static_shape(product.right) and len(fake_value(product.right)) <= MAX_FUSED_RANK:
+        return product
+    return None
 
-    Only the first term is checked, because `summed_products` puts the low-rank terms first.
-    """
-    if not is_call_of(matmul, sum_of_products):
-        return False
-    _, rights, _ = matmul.args
-    if len(rights) < 2 or not nodes.has_static_shape(rights[0]):
-        return False
-    rank = len(fake_value(rights[0]))
-    return rank <= MAX_FUSED_RANK
 
-
-def _translate(inputs: list[Node], group: set[Node]) -> _Program:
-    """Returns the program that computes the group from these inputs."""
+def _translate(inputs: list[Node], products: list[_Product], group: set[Node]) -> _Program:
+    """Returns the program that computes the group from these inputs and products."""
     ordered_nodes = sorted(group)
     constants: list[Any] = []
     for node in ordered_nodes:
@@ -161,17 +197,26 @@ def _translate(inputs: list[Node], group: set[Node]) -> _Program:
                 if not isinstance(argument, Node) and argument not in constants:
                     constants.append(argument)
 
-    slots = {operand: slot for slot, operand in enumerate([*inputs, *constants])}
+    operands = [*inputs, *products, *constants]
+    slots = {operand: slot for slot, operand in enumerate(operands)}
     instructions: list[_Instruction] = []
+
+    def add_instruction(name: str, first: Any, second: Any) -> int:
+        instructions.append(_Instruction(name, slots[first], slots[second]))
+        return len(operands) + len(instructions) - 1
+
+    for product in products:
+        if product.node in inputs:
+            # The input holds the other terms of the sum.
+            slots[product.node] = add_instruction("add", product.node, product)
+        else:
+            slots[product.node] = slots[product]
     for node in ordered_nodes:
-        first_operand = slots[node.args[0]]
         if node.target in OP_NAMES:
-            second_operand = slots[node.args[-1]]
-            slots[node] = len(inputs) + len(constants) + len(instructions)
-            instructions.append(_Instruction(OP_NAMES[node.target], first_operand, second_operand))
+            slots[node] = add_instruction(OP_NAMES[node.target], node.args[0], node.args[-1])
         else:
             # A reshape or a cast needs no instruction, and shares the slot of its input.
-            slots[node] = first_operand
+            slots[node] = slots[node.args[0]]
     return _Program(constants, instructions, slots)
 
 
@@ -190,28 +235,24 @@ def _early_users(outputs: list[Node], group: set[Node]) -> list[Node]:
     return users
 
 
-def _remove_low_rank_terms(matmuls: list[Any]) -> tuple[list[Node], list[Node]]:
-    """Removes the low-rank term from each sum that has one, and returns those terms' operands."""
-    removed_lefts = []
-    removed_rights = []
-    for matmul in matmuls:
-        if _has_low_rank_term(matmul):
-            lefts, rights, bias = matmul.args
-            removed_lefts.append(lefts[0])
-            removed_rights.append(rights[0])
-            matmul.args = (lefts[1:], rights[1:], bias)
-    return removed_lefts, removed_rights
+def _remove_product(graph: Graph, product: _Product) -> None:
+    """Removes a low-rank matmul from the graph, once the kernel has taken its place."""
+    if is_call_of(product.node, sum_of_products):
+        lefts, rights, bias = product.node.args
+        product.node.args = (lefts[1:], rights[1:], bias)
+    else:
+        graph.erase_node(product.node)
 
 
 def _insert_kernel(
     graph: Graph,
     inputs: list[Node],
+    products: list[_Product],
     outputs: list[Node],
     program: _Program,
     output_slots: list[int],
 ) -> None:
     """Adds the kernel's call at the insertion point, and redirects the outputs' users to it."""
-    lefts, rights = _remove_low_rank_terms(inputs)
     num_written = len(output_slots)
     call = nodes.add_call(
         graph,
@@ -219,8 +260,8 @@ def _insert_kernel(
         torch.ops.trainspeed.activate.default,
         written=inputs[:num_written],
         read=inputs[num_written:],
-        lefts=lefts,
-        rights=rights,
+        lefts=[product.left for product in products],
+        rights=[product.right for product in products],
         program=program.serialize(output_slots),
     )
     # The call returns the operator's result, which is None, and then the new values of `written`.
@@ -240,20 +281,26 @@ def _fuse_group(graph: Graph, group: set[Node], first_matmul: Node) -> None:
     # Nodes sort by their position in the graph.
     sources = sorted({source for node in group for source in node.all_input_nodes} - group)
     outputs = sorted(node for node in group if not group.issuperset(node.users))
-    # The kernel may overwrite a matmul's result only if nothing outside the group uses it.
+    # The kernel may replace or overwrite a matmul's result only if the group alone uses it.
     matmuls = [
         node for node in sources if is_call_of(node, *MATMULS) and group.issuperset(node.users)
     ]
-    # The kernel adds the i-th low-rank term to its i-th input, so those inputs must come first.
-    matmuls.sort(key=_has_low_rank_term, reverse=True)
-    inputs = matmuls + [node for node in sources if node.op == "placeholder"]
+    products = [product for product in map(_low_rank_product, matmuls) if product]
+    # The kernel's outputs must be read again to be quantized, which only a saved product repays.
+    if is_call_of(first_matmul, SCALED_MM) and not products:
+        return
+    replaced = [product.node for product in products if is_call_of(product.node, aten.mm.default)]
+    overwritable = [node for node in matmuls if node not in replaced]
+    broadcast = [node for node in sources if _is_broadcast(node, group, first_matmul)]
+    others = [node for node in sources if node not in matmuls and node not in broadcast]
+    inputs = overwritable + others + broadcast
 
     dtype = fake_value(first_matmul).dtype
     is_supported = (
-        # Each source must be either a matmul that may be overwritten or an input of the graph.
-        len(inputs) == len(sources)
+        # Inductor could fuse the computation of any other large source with the group.
+        all(node.op == "placeholder" for node in others)
         and all(_kernel_implements(node) for node in group)
-        and all(_matches_matmul_output(node, first_matmul) for node in (*sources, *group))
+        and all(_matches_matmul_output(node, first_matmul) for node in (*others, *group))
         and nodes.have_same_shape_and_dtype(first_matmul, *matmuls)
         and all(fake_value(output).dtype == dtype for output in outputs)
         and all(_must_be_stored(output, group) for output in outputs)
@@ -261,10 +308,10 @@ def _fuse_group(graph: Graph, group: set[Node], first_matmul: Node) -> None:
     if not is_supported:
         return
 
-    program = _translate(inputs, group)
+    program = _translate(inputs, products, group)
     output_slots = list(dict.fromkeys(program.slots[output] for output in outputs))
     # Each distinct output overwrites the result of one matmul.
-    if not program.instructions or len(output_slots) > len(matmuls):
+    if not program.instructions or len(output_slots) > len(overwritable):
         return
     early_users = _early_users(outputs, group)
     # One kernel cannot compute the group if one of its inputs depends on one of its outputs.
@@ -273,16 +320,19 @@ def _fuse_group(graph: Graph, group: set[Node], first_matmul: Node) -> None:
 
     insertion_point = outputs[-1].next
     with graph.inserting_before(insertion_point):
-        _insert_kernel(graph, inputs, outputs, program, output_slots)
+        _insert_kernel(graph, inputs, products, outputs, program, output_slots)
     for node in early_users:
         insertion_point.prepend(node)
     for node in sorted(group, reverse=True):
         graph.erase_node(node)
+    for product in products:
+        _remove_product(graph, product)
 
 
 def apply(graph: Graph) -> None:
     visited: set[Node] = set()
-    for matmul in filter(nodes.is_bf16_on_gpu, nodes.find_calls(graph, sum_of_products)):
+    matmuls = [node for node in graph.nodes if is_call_of(node, sum_of_products, SCALED_MM)]
+    for matmul in filter(nodes.is_bf16_on_gpu, matmuls):
         group = _elementwise_group(matmul)
         if group and visited.isdisjoint(group):
             visited |= group

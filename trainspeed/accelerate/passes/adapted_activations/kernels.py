@@ -1,4 +1,4 @@
-"""A Triton kernel that adds low-rank matmuls to wide tensors and runs an elementwise program.
+"""A Triton kernel that runs an elementwise program on wide tensors and low-rank matmuls.
 
 The program is a compile-time constant, so Triton generates a specialized kernel for each one.
 """
@@ -14,9 +14,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainspeed.accelerate.passes import fast_math
+
 BLOCK_ROWS = 16
-BLOCK_COLUMNS = 256
+BLOCK_COLUMNS = 128
+# A program computes this many blocks below one another, and loads the next ones meanwhile.
+BLOCKS_PER_PROGRAM = 8
+NUM_STAGES = 3
 NUM_WARPS = 4
+# A GPU may have only 99 KiB of shared memory, and the kernel needs some of it for its results.
+MAX_STAGED_BYTES = 80 * 1024
 # `tl.dot` needs at least this size in each dimension.
 MIN_DOT_SIZE = 16
 
@@ -37,26 +44,23 @@ def _apply_op(NAME: tl.constexpr, first, second):
     elif NAME == "neg":
         result = -first
     elif NAME == "exp":
-        result = tl.exp(first)
+        result = fast_math.exp(first)
     elif NAME == "erf":
         result = tl.erf(first)
     elif NAME == "sigmoid":
-        result = 1 / (1 + tl.exp(-first))
+        result = fast_math.sigmoid(first)
     else:
         # This is tanh. Its formula loses precision near 0, so a Taylor series is used there.
-        formula = 1 - 2 / (1 + tl.exp(2 * first))
+        formula = 1 - 2 * fast_math.sigmoid(-2 * first)
         result = tl.where(tl.abs(first) < 0.05, first - first * first * first / 3, formula)
     return result
 
 
 @triton.jit
-def _low_rank_matmul(left, right, row, column, rank, strides, PADDED_RANK: tl.constexpr):
-    """Returns a block of `left @ right`. `strides` is `(*left.stride(), *right.stride())`."""
-    k = tl.arange(0, PADDED_RANK)
-    left_block = tl.load(left + row * strides[0] + k[None, :] * strides[1], k[None, :] < rank, 0.0)
-    right_ptr = right + k[:, None] * strides[2] + column * strides[3]
-    right_block = tl.load(right_ptr, k[:, None] < rank, 0.0)
-    return tl.dot(left_block, right_block)
+def _load_block(matrix, row, column, shape, strides):
+    """Returns a block of a matrix, with zeros where the block extends beyond it."""
+    mask = (row < shape[0]) & (column < shape[1])
+    return tl.load(matrix + row * strides[0] + column * strides[1], mask, 0.0)
 
 
 @triton.jit
@@ -65,9 +69,11 @@ def _activate(
     lefts,
     rights,
     ranks,
-    strides,
+    left_strides,
+    right_strides,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    LAYOUTS: tl.constexpr,
     PADDED_RANK: tl.constexpr,
     CONSTANTS: tl.constexpr,
     OP_NAMES: tl.constexpr,
@@ -76,46 +82,67 @@ def _activate(
     OUTPUT_SLOTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
-    """Computes one block of the outputs of `activate`."""
-    BLOCKS_PER_ROW: tl.constexpr = (WIDTH + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
-    first_row = tl.program_id(0) // BLOCKS_PER_ROW * BLOCK_ROWS
-    row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
-    first_column = tl.program_id(0) % BLOCKS_PER_ROW * BLOCK_COLUMNS
+    """Computes BLOCKS blocks of the outputs of `activate`."""
+    PROGRAMS_PER_ROW: tl.constexpr = (WIDTH + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+    first_block = tl.program_id(0) // PROGRAMS_PER_ROW * BLOCKS
+    first_column = tl.program_id(0) % PROGRAMS_PER_ROW * BLOCK_COLUMNS
     column = first_column + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    offsets = row.to(tl.int64) * WIDTH + column
-    mask = (row < HEIGHT) & (column < WIDTH)
-    # Indices that are out of range wrap around, so the matmul's loads need no mask for them. Their
-    # results are not stored.
-    row = row % HEIGHT
-    column = column % WIDTH
+    k = tl.arange(0, PADDED_RANK)
+    right_blocks = ()
+    for i in tl.static_range(len(rights)):
+        right = _load_block(rights[i], k[:, None], column, (ranks[i], WIDTH), right_strides[i])
+        right_blocks = right_blocks + (right,)
 
-    loaded = ()
-    for i in tl.static_range(len(tensors)):
-        loaded = loaded + (tl.load(tensors[i] + offsets, mask),)
+    for block in tl.range(BLOCKS, num_stages=STAGES):
+        row = (first_block + block) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+        offsets = row.to(tl.int64) * WIDTH + column
+        mask = (row < HEIGHT) & (column < WIDTH)
 
-    # The slots hold the inputs, then the constants, and then the result of each operation.
-    slots = ()
-    for i in tl.static_range(len(tensors)):
-        value = tl.cast(loaded[i], tl.float32)
-        if i < len(lefts):
-            value += _low_rank_matmul(
-                lefts[i], rights[i], row, column, ranks[i], strides[i], PADDED_RANK
+        slots = ()
+        for i in tl.static_range(len(tensors)):
+            if LAYOUTS[i] == "per row":
+                value = tl.load(tensors[i] + row, row < HEIGHT)
+            elif LAYOUTS[i] == "per column":
+                value = tl.load(tensors[i] + column, column < WIDTH)
+            else:
+                value = tl.load(tensors[i] + offsets, mask)
+            slots = slots + (value.to(tl.float32),)
+        for i in tl.static_range(len(lefts)):
+            left = _load_block(lefts[i], row, k[None, :], (HEIGHT, ranks[i]), left_strides[i])
+            slots = slots + (tl.dot(left, right_blocks[i]),)
+        for i in tl.static_range(len(CONSTANTS)):
+            slots = slots + (tl.full((BLOCK_ROWS, BLOCK_COLUMNS), CONSTANTS[i], tl.float32),)
+        for i in tl.static_range(len(OP_NAMES)):
+            result = _apply_op(
+                tl.constexpr(OP_NAMES[i]), slots[FIRST_OPERANDS[i]], slots[SECOND_OPERANDS[i]]
             )
-        slots = slots + (value,)
-    for i in tl.static_range(len(CONSTANTS)):
-        slots = slots + (tl.full((BLOCK_ROWS, BLOCK_COLUMNS), CONSTANTS[i], tl.float32),)
-    for i in tl.static_range(len(OP_NAMES)):
-        result = _apply_op(
-            tl.constexpr(OP_NAMES[i]), slots[FIRST_OPERANDS[i]], slots[SECOND_OPERANDS[i]]
-        )
-        slots = slots + (result,)
+            slots = slots + (result,)
 
-    for i in tl.static_range(len(OUTPUT_SLOTS)):
-        tl.store(tensors[i] + offsets, slots[OUTPUT_SLOTS[i]], mask)
+        for i in tl.static_range(len(OUTPUT_SLOTS)):
+            tl.store(tensors[i] + offsets, slots[OUTPUT_SLOTS[i]], mask)
 
 
 _parse_program = functools.cache(ast.literal_eval)
+
+
+def _layout(tensor: Tensor, height: int, width: int) -> str:
+    if tensor.numel() == height * width:
+        return "full"
+    return "per column" if tensor.dim() == 1 else "per row"
+
+
+def _num_stages(tensors: tuple[Tensor, ...], rights: list[Tensor], padded_rank: int) -> int:
+    """Returns NUM_STAGES, or 1 if the blocks that are loaded ahead may not fit in shared memory."""
+    rank_bytes = sum(padded_rank * right.element_size() for right in rights)
+    element_bytes = sum(
+        tensor.element_size() for tensor in tensors if tensor.numel() == tensors[0].numel()
+    )
+    stage_bytes = BLOCK_ROWS * (BLOCK_COLUMNS * element_bytes + rank_bytes)
+    total_bytes = NUM_STAGES * stage_bytes + BLOCK_COLUMNS * rank_bytes
+    return NUM_STAGES if total_bytes <= MAX_STAGED_BYTES else 1
 
 
 @torch.library.custom_op("trainspeed::activate", mutates_args=["written"])
@@ -128,30 +155,32 @@ def activate(
 ) -> None:
     """Runs an elementwise program on contiguous tensors, and overwrites `written` with its outputs.
 
-    The inputs are the tensors of `written` followed by those of `read`. Before the program runs,
-    `lefts[i] @ rights[i]` is added to the i-th input.
+    The program keeps its values in numbered slots: the tensors of `written`, those of `read`, each
+    `lefts[i] @ rights[i]`, the constants, and then the result of each operation. A tensor of `read`
+    may also be a vector with a value for each column, or a column with a value for each row.
 
-    `program` is the `repr` of five tuples: the constants, the names of the operations, their first
-    operands, their second operands, and the outputs. Operands and outputs are indices into one list
-    of slots, which holds the inputs, then the constants, and then the result of each operation.
+    `program` is the `repr` of five tuples: the constants, the names of the operations, and the
+    slots of their first operands, of their second operands, and of the outputs.
     """
     constants, op_names, first_operands, second_operands, output_slots = _parse_program(program)
     height, width = written[0].shape
+    tensors = (*written, *read)
     ranks = tuple(len(right) for right in rights)
-    strides = tuple(
-        (*left.stride(), *right.stride()) for left, right in zip(lefts, rights, strict=True)
-    )
-    grid = (triton.cdiv(height, BLOCK_ROWS) * triton.cdiv(width, BLOCK_COLUMNS),)
+    padded_rank = triton.next_power_of_2(max([MIN_DOT_SIZE, *ranks]))
+    rows_per_program = BLOCKS_PER_PROGRAM * BLOCK_ROWS
+    grid = (triton.cdiv(height, rows_per_program) * triton.cdiv(width, BLOCK_COLUMNS),)
     with torch.cuda.device_of(written[0]):
         _activate[grid](
-            (*written, *read),
+            tensors,
             tuple(lefts),
             tuple(rights),
             ranks,
-            strides,
+            tuple(left.stride() for left in lefts),
+            tuple(right.stride() for right in rights),
             HEIGHT=height,
             WIDTH=width,
-            PADDED_RANK=triton.next_power_of_2(max([MIN_DOT_SIZE, *ranks])),
+            LAYOUTS=tuple(_layout(tensor, height, width) for tensor in tensors),
+            PADDED_RANK=padded_rank,
             CONSTANTS=constants,
             OP_NAMES=op_names,
             FIRST_OPERANDS=first_operands,
@@ -159,6 +188,8 @@ def activate(
             OUTPUT_SLOTS=output_slots,
             BLOCK_ROWS=BLOCK_ROWS,
             BLOCK_COLUMNS=BLOCK_COLUMNS,
+            BLOCKS=BLOCKS_PER_PROGRAM,
+            STAGES=_num_stages(tensors, rights, padded_rank),
             num_warps=NUM_WARPS,
             enable_fp_fusion=True,
         )

@@ -18,13 +18,14 @@ from torch.nn import functional
 from trainspeed.accelerate.passes import nodes
 from trainspeed.accelerate.passes.fused_batch_norm import folding
 from trainspeed.accelerate.passes.nodes import is_call_of, only_user
-from trainspeed.accelerate.passes.pointwise_convolution import is_1x1_convolution
 from trainspeed.accelerate.torch_private import fake_value
 
 # With a smaller output, the extra matmuls of the fused operator cost more than the fusion saves.
 MIN_OUTPUT_NUMEL = 2**25
 # The kernel uses 32-bit offsets.
 MAX_OUTPUT_NUMEL = 2**30
+# These are the stride, padding, dilation and groups that a default nn.Conv2d passes to conv2d.
+DEFAULT_CONV_SETTINGS = ((1, 1), (0, 0), (1, 1), 1)
 # These are the parameters of `functional.batch_norm`.
 PER_CHANNEL_ARGUMENTS = ("weight", "bias", "running_mean", "running_var")
 BATCH_NORM_ARGUMENTS = ("input", *PER_CHANNEL_ARGUMENTS, "training", "momentum", "eps")
@@ -40,9 +41,21 @@ def is_widening_weight(weight: Tensor) -> bool:
     return kernel_size == [1, 1] and out_channels >= 3 * in_channels and is_aligned
 
 
+def _is_plain_convolution(node: Any) -> bool:
+    """Returns whether the node is a default nn.Conv2d that trains in bf16 with channels last."""
+    if not is_call_of(node, torch.conv2d) or node.args[3:] != DEFAULT_CONV_SETTINGS or node.kwargs:
+        return False
+    if not nodes.are_plain_tensors(node, *node.all_input_nodes):
+        return False
+    output = fake_value(node)
+    if output.dim() != 4 or not output.is_contiguous(memory_format=torch.channels_last):
+        return False
+    return nodes.has_static_shape(node.args[1]) and nodes.trains_in_bf16(node)
+
+
 def _is_fusable_convolution(node: Any) -> bool:
     """Returns whether the node is a large widening convolution with no bias and a single user."""
-    if not is_1x1_convolution(node) or not only_user(node) or not nodes.has_static_shape(node):
+    if not _is_plain_convolution(node) or not only_user(node) or not nodes.has_static_shape(node):
         return False
     weight = fake_value(node.args[1])
     bias = node.args[2]

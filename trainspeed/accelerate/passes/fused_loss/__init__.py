@@ -71,23 +71,6 @@ def _chain_from_head(logits: Any, vocab_size: int) -> list[Node]:
     return []
 
 
-def _head_operands(head: Node) -> tuple[Any, Any, Any] | None:
-    """Returns the head's input, weight and bias, or None unless it is like an nn.Linear in bf16."""
-    if len(head.args) < 2 or not head.kwargs.keys() <= {"bias"}:
-        return None
-    hidden, weight = head.args[:2]
-    bias = head.args[2] if len(head.args) > 2 else head.kwargs.get("bias")
-    if not nodes.are_plain_tensors(head, hidden) or not nodes.trains_in_bf16(head):
-        return None
-    if not nodes.has_static_shape(weight) or fake_value(weight).dim() != 2:
-        return None
-    if bias is not None:
-        out_features = fake_value(weight).shape[0]
-        if not nodes.has_static_shape(bias) or fake_value(bias).shape != (out_features,):
-            return None
-    return hidden, weight, bias
-
-
 def _is_supported_loss(loss: Node, arguments: dict[str, Any]) -> bool:
     """Returns whether this is a plain fp32 training loss with one class index per row of logits."""
     if any(arguments[name] != default for name, default in REQUIRED_DEFAULTS.items()):
@@ -117,7 +100,7 @@ def _fuse(graph: Graph, loss: Node) -> None:
     if not chain:
         return
     head = chain[0]
-    head_operands = _head_operands(head)
+    head_operands = nodes.linear_operands(head)
     # The fused operator takes the place of the loss, since the targets may be computed after the
     # head. So the head's inputs must still have the same values when the loss is computed.
     if head_operands is None or not nodes.can_move(head, loss):

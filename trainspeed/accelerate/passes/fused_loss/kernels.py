@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainspeed.accelerate import torch_private
+from trainspeed.accelerate.passes import fast_math
 
-# The kernel processes a row of logits in blocks of this size.
+# The kernel processes a row of logits in blocks of this size, or of half of it for a short row.
 BLOCK_SIZE = 16384
+MAX_SHORT_ROW = 2**16
 NUM_WARPS = 32
 # The vocabulary is padded to a multiple of this.
 VOCAB_ALIGNMENT = 64
@@ -32,8 +34,8 @@ TOKEN_LOSSES_SCHEMA = (
 def _update_online_softmax(block, maxima, sums):
     """Adds a block of logits to each lane's running maximum and sum of exp(logit - maximum)."""
     new_maxima = tl.maximum(maxima, tl.max(block, 1))
-    rescaled_sums = sums * tl.exp(maxima - new_maxima)
-    return new_maxima, rescaled_sums + tl.sum(tl.exp(block - new_maxima[:, None]), 1)
+    rescaled_sums = sums * fast_math.exp(maxima - new_maxima)
+    return new_maxima, rescaled_sums + tl.sum(fast_math.exp(block - new_maxima[:, None]), 1)
 
 
 @triton.jit
@@ -73,7 +75,7 @@ def _losses_and_gradients(
         block = tl.load(logits + index * BLOCK_SIZE + offsets).to(tl.float32)
         maxima, sums = _update_online_softmax(block, maxima, sums)
     maximum = tl.max(maxima)
-    logsumexp = maximum + tl.log(tl.sum(sums * tl.exp(maxima - maximum)))
+    logsumexp = maximum + tl.log(tl.sum(sums * fast_math.exp(maxima - maximum)))
     tl.store(losses + row, tl.where(target == ignore_index, 0.0, logsumexp - target_logit))
 
     # The gradient is softmax(logits), minus 1 at the target. For an ignored row, an infinite
@@ -81,15 +83,15 @@ def _losses_and_gradients(
     logsumexp = tl.where(target == ignore_index, float("inf"), logsumexp)
     # All threads must have read the logits before any thread overwrites them.
     tl.debug_barrier()
-    tl.store(logits + last_offsets, tl.exp(last_block - logsumexp), last_offsets < WIDTH)
+    tl.store(logits + last_offsets, fast_math.exp(last_block - logsumexp), last_offsets < WIDTH)
     # This loop runs backward, because the end of the row is still in the cache.
     for index in tl.range(FULL_BLOCKS, loop_unroll_factor=2):
         pointer = logits + (FULL_BLOCKS - 1 - index) * BLOCK_SIZE + offsets
-        tl.store(pointer, tl.exp(tl.load(pointer).to(tl.float32) - logsumexp))
+        tl.store(pointer, fast_math.exp(tl.load(pointer).to(tl.float32) - logsumexp))
     # The target's gradient must be stored after the softmax value that it replaces.
     tl.debug_barrier()
     target_ptr = logits + target
-    target_gradient = tl.exp(target_logit - logsumexp) - 1
+    target_gradient = fast_math.exp(target_logit - logsumexp) - 1
     tl.store(target_ptr, target_gradient, is_valid_target & (target != ignore_index))
 
 
@@ -105,6 +107,9 @@ def _losses_and_grad_logits(
     logits = functional.linear(hidden, weight, bias)
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     grid = (len(hidden),)
+    # With half the block size, a processor works on two rows at once, which is faster if it is
+    # still likely to find both in the cache when it reads them again.
+    block_size = BLOCK_SIZE // 2 if vocab_size <= MAX_SHORT_ROW else BLOCK_SIZE
     with torch.cuda.device_of(logits):
         _losses_and_gradients[grid](
             logits,
@@ -113,7 +118,7 @@ def _losses_and_grad_logits(
             ignore_index,
             VOCAB_SIZE=vocab_size,
             WIDTH=len(weight),
-            BLOCK_SIZE=BLOCK_SIZE,
+            BLOCK_SIZE=block_size,
             num_warps=NUM_WARPS,
             enable_fp_fusion=True,
         )

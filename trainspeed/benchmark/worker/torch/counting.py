@@ -168,21 +168,12 @@ class _Inspector:
         with flop_counter.unfused_kernels(inspected.model):
             arithmetic = _count_arithmetic(inspected)
             counts = self._describe(inspected)
-            # The class-token rewrite skips most of a ViT's last block, so it needs a count of its
-            # own.
-            flops_with_class_token = None
-            with_acceleration = self._request.with_acceleration
-            if with_acceleration and switches.can_rewrite_class_token(inspected.model):
-                rewritten = InspectedModel(file, self._request, size, device, batch_size)
-                switches.install_class_token_rewrite(rewritten.model)
-                flops_with_class_token = _count_arithmetic(rewritten).step_flops
             macs_thop = _count_macs_with_thop(inspected)
         return replace(
             counts,
             macs=arithmetic.forward_macs,
             macs_thop=macs_thop,
             flops_per_sample=arithmetic.step_flops,
-            flops_with_class_token=flops_with_class_token,
             unknown_operations=arithmetic.unknown_operations,
         )
 

@@ -33,7 +33,7 @@ MATMUL_LIKE_NAMES = re.compile(
 # Any operator from outside ATen may hide a matmul, and is reported too, except for these.
 OPERATORS_WITHOUT_MATMULS = re.compile(
     r"^(profiler|prim|prims|c10d|_c10d_functional)::|^torchvision::(nms|_?(ps_)?roi_)"
-    r"|^bitsandbytes::(de)?quantize"
+    r"|^bitsandbytes::(de)?quantize|^trainspeed::transpose_quantized"
 )
 
 

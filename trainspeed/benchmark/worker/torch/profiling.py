@@ -29,7 +29,7 @@ KERNEL_KINDS = {
     ),
     "normalisation": r"batch_?norm|layer_?norm|group_?norm|bn_fw|bn_bw|gammabeta",
     "convolution": r"conv|fprop|dgrad|wgrad|winograd|fft",
-    "matrix product": r"gemm|gemv|nvjet|cutlass|cublas|::(add|b)?mm$",
+    "matrix product": r"gemm|gemv|nvjet|cutlass|cublas|^_matmul_with_|::(add|b)?mm$",
     "optimizer": r"multi_tensor|foreach|fused_(sgd|adam)|Optimizer",
     "pooling": r"pool",
     "reduction": r"reduce|softmax|::sum|::mean|nll_loss|_losses",

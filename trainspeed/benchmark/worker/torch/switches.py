@@ -93,23 +93,6 @@ def idle_switches(model: nn.Module) -> frozenset[str]:
     )
 
 
-def can_rewrite_class_token(model: nn.Module) -> bool:
-    """Returns whether the model is a ViT whose last block can compute only the class token.
-
-    This is the only rewrite that skips matmuls, and so the only one that changes the FLOP count.
-    """
-    from trainspeed.accelerate import rewrite
-
-    return bool(rewrite.candidates(model, [rewrite.REWRITES["class_token"]]))
-
-
-def install_class_token_rewrite(model: nn.Module) -> None:
-    """Makes a ViT's last block compute only the class token, and applies no other rewrite."""
-    from trainspeed.accelerate import rewrite
-
-    rewrite.install(model, [rewrite.REWRITES["class_token"]])
-
-
 def compiled_form(model: nn.Module) -> CompiledForm:
     """Returns how the model is compiled once it is rewritten: as a whole, or block by block."""
     from trainspeed.accelerate import compiled_blocks, conditions

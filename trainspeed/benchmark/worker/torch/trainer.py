@@ -158,14 +158,12 @@ class Trainer(StepTimer):
             # The parent compares these values to check that the ranks agree.
             weights = spaced_values(model.parameters(), VALUES_COMPARED_ACROSS_RANKS).tolist()
         rewrites = switches.explain_rewrites(model, recipe)
-        has_class_token_rewrite = recipe.has("rewrite") and switches.can_rewrite_class_token(model)
         return self.final_report(
             loss_scale=self.loss_scale if self.step.scaler else None,
             peak_memory_bytes=peak_memory_bytes,
             spilled=spilled,
             weights=weights,
             rewrites=rewrites,
-            has_class_token_rewrite=has_class_token_rewrite,
         )
 
     def step_time_without_sync(self, steps: int) -> float | None:
