@@ -20,7 +20,7 @@ BLOCK_ROWS = 16
 BLOCK_COLUMNS = 128
 # A program computes this many blocks below one another, and loads the next ones meanwhile.
 BLOCKS_PER_PROGRAM = 8
-NUM_STAGES = 3
+NUM_STAGES = 2
 NUM_WARPS = 4
 # A GPU may have only 99 KiB of shared memory, and the kernel needs some of it for its results.
 MAX_STAGED_BYTES = 80 * 1024
