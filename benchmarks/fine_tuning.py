@@ -33,7 +33,7 @@ Item = TypeVar("Item")
 LORA: Case = {"lora": 16, "checkpointing": True, "batch_size": 1}
 QLORA = LORA | {"weight_dtype": "nf4"}
 SMALL_GPU_CASES = [
-    QLORA | {"model": "Llama_8B", "input_size": 1024, "fast": True},
+    QLORA | {"model": "Llama_8B", "input_size": 3072, "fast": True},
     LORA | {"model": "SDXL"},
 ]
 FIT_MODELS = ("Llama_3B", "Qwen3_4B", "SDXL")

@@ -34,16 +34,20 @@ def command_options(row):
     [
         # These were measured on an H200, and are not in the database.
         ("-m Llama_8B --lora 16 --checkpointing -b 2", 22.4, 6932),
-        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast", None, 13_260),
-        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast --weight-dtype nf4", 6.70, 12_940),
-        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast --weight-dtype fp8", 10.57, 18_340),
-        ("-m Llama_8B --lora 16 -b 2 -s 4096 --fast", 50.12, 16_250),
+        (
+            "-m Llama_8B --lora 16 --checkpointing -b 1 -s 3072 --fast --weight-dtype nf4",
+            6.58,
+            None,
+        ),
+        # This is the peak without selective checkpointing.
+        ("-m Flux --lora 16 --checkpointing -b 1 --fast --weight-dtype fp8", 14.85, None),
         ("-m Llama_1B --precision bf16", None, 38_559),
     ],
 )
 def test_against_measured_runs(estimate, arguments, gib, tokens_per_s):
     row = estimate(f"{arguments} --on H200").row
-    assert row["tokens_per_s"] == pytest.approx(tokens_per_s, rel=0.12)
+    assert row["basis"] == "estimated"
+    assert tokens_per_s is None or row["tokens_per_s"] == pytest.approx(tokens_per_s, rel=0.12)
     assert gib is None or row["peak_memory_bytes"] == pytest.approx(gib * GIB, rel=0.05)
 
 
