@@ -51,6 +51,23 @@ def frozen(model, x):
     return linear(gelu(linear(x, *parameters[:2])), *parameters[2:])
 
 
+def as_matmul_operand(tensor):
+    """Returns a copy that autocast does not have to cast, and that a matmul saves as it is."""
+    return tensor.to(torch.bfloat16 if torch.is_autocast_enabled(DEVICE) else tensor.dtype) * 1.0
+
+
+def frozen_with_residual_in_place(model, x):
+    hidden = as_matmul_operand(x)
+    hidden += frozen(model, hidden)[..., :16]
+    return hidden
+
+
+def weight_changed_afterward(model, x):
+    weight = as_matmul_operand(model[0].weight)
+    output = model[2](gelu(linear(x.detach(), weight, model[0].bias)))
+    return output + weight.mul_(2).sum() + x.sum()
+
+
 # Each entry is a way to call the MLP, and whether that should be fused.
 CALLS = {
     "transposed input": (lambda m, x: m(x.transpose(0, 1)), True),
@@ -59,6 +76,8 @@ CALLS = {
     "output changed in place": (lambda m, x: m(x).mul_(2), True),
     "checkpointed": (lambda m, x: checkpoint(m, x, use_reentrant=False), True),
     "frozen": (frozen, True),
+    "frozen, with a residual in place": (frozen_with_residual_in_place, True),
+    "weight changed afterward": (weight_changed_afterward, True),
     "no second bias": (lambda m, x: linear(gelu(m[0](x)), m[2].weight), True),
     "dropout of 0": (lambda m, x: m[2](dropout(gelu(m[0](x)), 0.0)), True),
     "dropout in evaluation": (lambda m, x: m[2](dropout(gelu(m[0](x)), training=False)), True),
@@ -106,3 +125,10 @@ def test_the_gelu_and_its_slope_are_exact_from_tail_to_tail(approximate):
     tolerances = {"atol": 1e-5, "rtol": 4 * torch.finfo(dtype).eps, "check_dtype": False}
     torch.testing.assert_close(activations[0], expected, **tolerances)
     torch.testing.assert_close(slopes[0], x.grad, **tolerances)
+
+
+@pytest.mark.skipif(ON_GPU, reason="reads the graphs, which only the CPU's harness keeps")
+def test_a_checkpoint_recomputes_the_activations_and_their_slopes():
+    call, _ = CALLS["checkpointed"]
+    graphs = compare(mlp(), torch.randn(24, 16), call).graphs
+    assert [graph.code.count("trainspeed.linear_gelu.default") for graph in graphs] == [1, 1]

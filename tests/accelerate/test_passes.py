@@ -386,6 +386,27 @@ def test_matmul_results_are_overwritten_only_when_nothing_else_needs_them(name):
     assert "adapted_activations" in compiler.acted or name in OTHER_USES
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("layers", "is_fused"), [(4, True), (5, False)])
+def test_too_many_adapters_for_shared_memory_are_not_fused(layers, is_fused):
+    def layer():
+        frozen = nn.Linear(16, 80, bias=False).requires_grad_(False)
+        return nn.ModuleList([frozen, nn.Linear(16, 4, bias=False), nn.Linear(4, 80, bias=False)])
+
+    def call(model, x):
+        product = 1
+        for frozen, down, up in model[:-1]:
+            product = product * (frozen(x) + up(down(x))).tanh()
+        return model[-1](product)
+
+    torch.manual_seed(0)
+    model = nn.ModuleList([*(layer() for _ in range(layers)), nn.Linear(80, 8)])
+    compiler = compare(
+        model, torch.randn(32, 16), lambda model, x: checkpoint(call, model, x, use_reentrant=False)
+    )
+    assert ("adapted_activations" in compiler.acted) == is_fused
+
+
 class Float8MLP(nn.Module):
     """A checkpointed MLP with fp8 weights and adapters. It is gated, or else it has biases."""
 

@@ -75,7 +75,11 @@ def _empty_transposed(weight: Tensor, grad_output: Tensor) -> Tensor:
     "transpose_quantized", "(Tensor weight, Tensor grad_output) -> Tensor", _empty_transposed
 )
 def _transpose_with_kernel(weight: Tensor, grad_output: Tensor) -> Tensor:
-    """Transposes a weight. `grad_output` keeps the compiler from doing so in the forward pass."""
+    """Returns the transposed weight.
+
+    `grad_output` is not used. Without that dependency, the compiler could transpose the weight in
+    the forward pass, and save the copy.
+    """
     from trainspeed.accelerate import transposition
 
     return transposition.transposed(weight)

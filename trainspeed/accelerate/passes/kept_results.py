@@ -77,7 +77,7 @@ def _has_dynamic_shape(node: Node) -> bool:
     return not all(isinstance(size, int) for size in result.shape)
 
 
-def _total_bytes(tensor_nodes: list[Node]) -> int:
+def _budgeted_bytes(tensor_nodes: list[Node]) -> int:
     """Returns the size of the nodes' results, with at least two bytes for each element."""
     tensors = [fake_value(node) for node in tensor_nodes if nodes.has_static_shape(node)]
     return sum(tensor.numel() * max(tensor.element_size(), 2) for tensor in tensors)
@@ -86,13 +86,13 @@ def _total_bytes(tensor_nodes: list[Node]) -> int:
 def apply(graph: Graph) -> None:
     """Saves all narrow matmuls if they fit the budget, and then likewise all attention outputs."""
     recomputed = [node for node in graph.nodes if torch_private.may_be_recomputed(node)]
-    budget = MAX_SAVED_FRACTION * _total_bytes(graph.find_nodes(op="placeholder"))
+    budget = MAX_SAVED_FRACTION * _budgeted_bytes(graph.find_nodes(op="placeholder"))
     for is_candidate in (_is_narrow_matmul, _is_full_attention):
         candidates = [node for node in recomputed if is_candidate(node)]
         # The memory that a result of dynamic shape takes is unknown.
         if any(_has_dynamic_shape(node) for node in candidates):
             continue
-        cost = _total_bytes(candidates)
+        cost = _budgeted_bytes(candidates)
         if cost <= budget:
             budget -= cost
             for node in candidates:

@@ -52,6 +52,8 @@ NO_OPS = (aten.reshape.default, CAST)
 MATMULS = (sum_of_products, aten.mm.default, aten.addmm.default, SCALED_MM)
 # An up projection with a higher rank is left to cuBLAS.
 MAX_FUSED_RANK = 64
+# The kernel holds a block of each up projection's weight in shared memory, which is scarce.
+MAX_LOW_RANK_TERMS = 4
 
 
 class _Instruction(NamedTuple):
@@ -62,7 +64,7 @@ class _Instruction(NamedTuple):
     second_operand: int
 
 
-class _Product(NamedTuple):
+class _LowRankTerm(NamedTuple):
     """A low-rank matmul that the kernel computes itself."""
 
     # The matmul's own node, or the sum of matmuls of which it is the first term.
@@ -90,7 +92,10 @@ class _Program(NamedTuple):
 
 
 def _quantizes_to_fp8(node: Node) -> bool:
-    """Returns whether the node starts to find a tensor's fp8 scales, or divides it by them."""
+    """Returns whether the node is the `abs` of `abs().amax()`, or a division that is cast to fp8.
+
+    These are the two places where an fp8 layer reads its input.
+    """
     user: Any = nodes.only_user(node)
     if is_call_of(node, aten.abs.default):
         return is_call_of(user, aten.amax.default)
@@ -172,23 +177,23 @@ def _must_be_stored(output: Node, group: set[Node]) -> bool:
     )
 
 
-def _low_rank_product(matmul: Any) -> _Product | None:
+def _low_rank_term(matmul: Any) -> _LowRankTerm | None:
     """Returns the part of a matmul that the kernel can compute itself, if there is one."""
     if is_call_of(matmul, aten.mm.default):
-        product = _Product(matmul, *matmul.args)
+        term = _LowRankTerm(matmul, *matmul.args)
     elif is_call_of(matmul, sum_of_products) and len(matmul.args[0]) > 1:
         # `summed_products` puts the low-rank terms first.
         lefts, rights, _ = matmul.args
-        product = _Product(matmul, lefts[0], rights[0])
+        term = _LowRankTerm(matmul, lefts[0], rights[0])
     else:
         return None
-    if nodes.has_static_shape(product.right) and len(fake_value(product.right)) <= MAX_FUSED_RANK:
-        return product
+    if nodes.has_static_shape(term.right) and len(fake_value(term.right)) <= MAX_FUSED_RANK:
+        return term
     return None
 
 
-def _translate(inputs: list[Node], products: list[_Product], group: set[Node]) -> _Program:
-    """Returns the program that computes the group from these inputs and products."""
+def _translate(inputs: list[Node], terms: list[_LowRankTerm], group: set[Node]) -> _Program:
+    """Returns the program that computes the group from these inputs and low-rank terms."""
     ordered_nodes = sorted(group)
     constants: list[Any] = []
     for node in ordered_nodes:
@@ -197,7 +202,7 @@ def _translate(inputs: list[Node], products: list[_Product], group: set[Node]) -
                 if not isinstance(argument, Node) and argument not in constants:
                     constants.append(argument)
 
-    operands = [*inputs, *products, *constants]
+    operands = [*inputs, *terms, *constants]
     slots = {operand: slot for slot, operand in enumerate(operands)}
     instructions: list[_Instruction] = []
 
@@ -205,12 +210,12 @@ def _translate(inputs: list[Node], products: list[_Product], group: set[Node]) -
         instructions.append(_Instruction(name, slots[first], slots[second]))
         return len(operands) + len(instructions) - 1
 
-    for product in products:
-        if product.node in inputs:
+    for term in terms:
+        if term.node in inputs:
             # The input holds the other terms of the sum.
-            slots[product.node] = add_instruction("add", product.node, product)
+            slots[term.node] = add_instruction("add", term.node, term)
         else:
-            slots[product.node] = slots[product]
+            slots[term.node] = slots[term]
     for node in ordered_nodes:
         if node.target in OP_NAMES:
             slots[node] = add_instruction(OP_NAMES[node.target], node.args[0], node.args[-1])
@@ -235,19 +240,19 @@ def _early_users(outputs: list[Node], group: set[Node]) -> list[Node]:
     return users
 
 
-def _remove_product(graph: Graph, product: _Product) -> None:
+def _remove_term(graph: Graph, term: _LowRankTerm) -> None:
     """Removes a low-rank matmul from the graph, once the kernel has taken its place."""
-    if is_call_of(product.node, sum_of_products):
-        lefts, rights, bias = product.node.args
-        product.node.args = (lefts[1:], rights[1:], bias)
+    if is_call_of(term.node, sum_of_products):
+        lefts, rights, bias = term.node.args
+        term.node.args = (lefts[1:], rights[1:], bias)
     else:
-        graph.erase_node(product.node)
+        graph.erase_node(term.node)
 
 
 def _insert_kernel(
     graph: Graph,
     inputs: list[Node],
-    products: list[_Product],
+    terms: list[_LowRankTerm],
     outputs: list[Node],
     program: _Program,
     output_slots: list[int],
@@ -260,8 +265,8 @@ def _insert_kernel(
         torch.ops.trainspeed.activate.default,
         written=inputs[:num_written],
         read=inputs[num_written:],
-        lefts=[product.left for product in products],
-        rights=[product.right for product in products],
+        lefts=[term.left for term in terms],
+        rights=[term.right for term in terms],
         program=program.serialize(output_slots),
     )
     # The call returns the operator's result, which is None, and then the new values of `written`.
@@ -285,22 +290,25 @@ def _fuse_group(graph: Graph, group: set[Node], first_matmul: Node) -> None:
     matmuls = [
         node for node in sources if is_call_of(node, *MATMULS) and group.issuperset(node.users)
     ]
-    products = [product for product in map(_low_rank_product, matmuls) if product]
-    # The kernel's outputs must be read again to be quantized, which only a saved product repays.
-    if is_call_of(first_matmul, SCALED_MM) and not products:
+    terms = [term for term in map(_low_rank_term, matmuls) if term]
+    if len(terms) > MAX_LOW_RANK_TERMS:
         return
-    replaced = [product.node for product in products if is_call_of(product.node, aten.mm.default)]
-    overwritable = [node for node in matmuls if node not in replaced]
+    # Between fp8 layers, another kernel has to read our kernel's outputs again to quantize them.
+    # That pays off only if our kernel spares the writing of a low-rank term.
+    if is_call_of(first_matmul, SCALED_MM) and not terms:
+        return
+    computed_in_kernel = [term.node for term in terms if is_call_of(term.node, aten.mm.default)]
+    overwritable = [node for node in matmuls if node not in computed_in_kernel]
     broadcast = [node for node in sources if _is_broadcast(node, group, first_matmul)]
-    others = [node for node in sources if node not in matmuls and node not in broadcast]
-    inputs = overwritable + others + broadcast
+    read_only = [node for node in sources if node not in matmuls and node not in broadcast]
+    inputs = overwritable + read_only + broadcast
 
     dtype = fake_value(first_matmul).dtype
     is_supported = (
         # Inductor could fuse the computation of any other large source with the group.
-        all(node.op == "placeholder" for node in others)
+        all(node.op == "placeholder" for node in read_only)
         and all(_kernel_implements(node) for node in group)
-        and all(_matches_matmul_output(node, first_matmul) for node in (*others, *group))
+        and all(_matches_matmul_output(node, first_matmul) for node in (*read_only, *group))
         and nodes.have_same_shape_and_dtype(first_matmul, *matmuls)
         and all(fake_value(output).dtype == dtype for output in outputs)
         and all(_must_be_stored(output, group) for output in outputs)
@@ -308,7 +316,7 @@ def _fuse_group(graph: Graph, group: set[Node], first_matmul: Node) -> None:
     if not is_supported:
         return
 
-    program = _translate(inputs, products, group)
+    program = _translate(inputs, terms, group)
     output_slots = list(dict.fromkeys(program.slots[output] for output in outputs))
     # Each distinct output overwrites the result of one matmul.
     if not program.instructions or len(output_slots) > len(overwritable):
@@ -320,13 +328,13 @@ def _fuse_group(graph: Graph, group: set[Node], first_matmul: Node) -> None:
 
     insertion_point = outputs[-1].next
     with graph.inserting_before(insertion_point):
-        _insert_kernel(graph, inputs, products, outputs, program, output_slots)
+        _insert_kernel(graph, inputs, terms, outputs, program, output_slots)
     for node in early_users:
         insertion_point.prepend(node)
     for node in sorted(group, reverse=True):
         graph.erase_node(node)
-    for product in products:
-        _remove_product(graph, product)
+    for term in terms:
+        _remove_term(graph, term)
 
 
 def apply(graph: Graph) -> None:

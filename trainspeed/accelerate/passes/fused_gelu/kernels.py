@@ -191,19 +191,24 @@ class _MLP(torch.autograd.Function):
         is_tanh: bool,
     ) -> Tensor:
         activations, slopes = linear_gelu(input, up_weight, up_bias, is_tanh)
-        ctx.save_for_backward(input, up_weight, down_weight, activations, slopes)
+        # Like a linear layer, this saves an operand only for the gradient of the other one. The
+        # model may modify an operand in place if it is not saved.
+        needs_grad_input, needs_grad_up_weight, *_ = ctx.needs_input_grad
+        saved_input = input if needs_grad_up_weight else None
+        saved_up_weight = up_weight if needs_grad_input else None
+        ctx.save_for_backward(saved_input, saved_up_weight, down_weight, activations, slopes)
         return functional.linear(activations, down_weight, down_bias)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Any:
-        # The compiler removes the gradients that are not needed, and what is saved only for them.
+        # The compiler removes the gradients that are computed here but not needed.
         input, up_weight, down_weight, activations, slopes = ctx.saved_tensors
         grad_down_weight = grad_output.T @ activations
         has_trained_down_bias = ctx.needs_input_grad[4]
         grad_down_bias = grad_output.sum(0) if has_trained_down_bias else None
         grad_inner, partial_sums = linear_gelu_backward(grad_output, down_weight, slopes)
-        grad_input = grad_inner @ up_weight
-        grad_up_weight = grad_inner.T @ input
+        grad_input = None if up_weight is None else grad_inner @ up_weight
+        grad_up_weight = None if input is None else grad_inner.T @ input
         grad_up_bias = partial_sums.sum(0)
         return grad_input, grad_up_weight, grad_up_bias, grad_down_weight, grad_down_bias, None
 

@@ -107,8 +107,8 @@ def _losses_and_grad_logits(
     logits = functional.linear(hidden, weight, bias)
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     grid = (len(hidden),)
-    # With half the block size, a processor works on two rows at once, which is faster if it is
-    # still likely to find both in the cache when it reads them again.
+    # With half the block size, two programs fit on a processor. That is faster only for short
+    # rows, because longer ones would push each other out of the cache between their two reads.
     block_size = BLOCK_SIZE // 2 if vocab_size <= MAX_SHORT_ROW else BLOCK_SIZE
     with torch.cuda.device_of(logits):
         _losses_and_gradients[grid](
