@@ -8,7 +8,15 @@ from functools import partial
 import pytest
 import torch
 from harness import DEVICE, needs_kernels
-from helpers import AMPERE, count_in_process, make_run, needs_fp8_weights, planner, train_in_process
+from helpers import (
+    AMPERE,
+    count_in_process,
+    make_run,
+    needs_fp8_weights,
+    planner,
+    python,
+    train_in_process,
+)
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -150,6 +158,17 @@ def test_only_frozen_layers_that_nothing_reads_are_quantized():
     assert names == {"o_proj", "gate_proj", "down_proj"}
     with pytest.raises(InputError, match="Add the adapters first"):
         quantize_frozen_weights(nn.Sequential(nn.Linear(512, 512)))
+
+
+@pytest.mark.slow
+def test_the_manuals_dotted_names_need_only_import_trainspeed():
+    pytest.importorskip("torchao")
+    process = python(
+        "import trainspeed\n"
+        "assert callable(trainspeed.accelerate.float8.to_float8)\n"
+        "assert callable(trainspeed.accelerate.float8_weights.quantize_frozen_weights)"
+    )
+    assert process.wait() == 0
 
 
 def test_code_that_computes_with_the_weight_fails():

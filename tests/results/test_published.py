@@ -173,6 +173,13 @@ def test_a_run_is_placed_among_the_published_ones(shipped):
     assert "Likely cause" not in uncertain
 
 
+def test_another_method_is_blamed_only_if_the_method_differs(db):
+    earlier = make_run(0.2, method="watched")
+    Store(db).save(earlier)
+    faster = comparison_lines(make_run(0.1, method="watched"), db)
+    assert faster["Likely cause"] == "the earlier runs were disturbed, or had a slower CPU"
+
+
 def test_other_gpus_and_other_recipes_are_ratios(db):
     for run in (make_run(0.2, device="Other", batch_size=32), make_run(0.025, precision="bf16")):
         Store().save(run)

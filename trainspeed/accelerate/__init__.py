@@ -9,8 +9,16 @@ from __future__ import annotations
 
 import sys
 import warnings
+from importlib import import_module
 from types import ModuleType
 from typing import Any
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports the modules for fp8 on first use, because they import torch."""
+    if name in ("float8", "float8_weights"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def _require_module(model: Any, function_name: str) -> None:

@@ -207,7 +207,8 @@ def quantize_frozen_weights(model: Model) -> Model:
     if not layers:
         raise InputError(
             f"quantize_frozen_weights() found no frozen {LAYER_REQUIREMENT}. Add the adapters "
-            "first. Layers with hooks, such as those of a `device_map`, are left as they are."
+            "first, and call it only once. It leaves out layers with hooks, such as those of a "
+            "`device_map`, and layers with DoRA or any adapter other than plain LoRA."
         )
     for device in {layer.weight.device for layer in layers}:
         check_support(device)

@@ -32,7 +32,7 @@ def command_options(row):
 @pytest.mark.parametrize(
     ("arguments", "gib", "tokens_per_s"),
     [
-        # These were measured on an H200, and are not in the database.
+        # These were measured on an H200, and are not in this test's database.
         ("-m Llama_8B --lora 16 --checkpointing -b 2", 22.4, 6932),
         (
             "-m Llama_8B --lora 16 --checkpointing -b 1 -s 3072 --fast --weight-dtype nf4",
@@ -41,6 +41,10 @@ def command_options(row):
         ),
         # This is the peak without selective checkpointing.
         ("-m Flux --lora 16 --checkpointing -b 1 --fast --weight-dtype fp8", 14.85, None),
+        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast", 16.24, 12_965),
+        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast --weight-dtype nf4", 6.70, 12_902),
+        ("-m Llama_8B --lora 16 --checkpointing -b 2 --fast --weight-dtype fp8", 9.82, 18_390),
+        ("-m Llama_8B --lora 16 -b 2 -s 4096 --fast", 50.12, 16_250),
         ("-m Llama_1B --precision bf16", None, 38_559),
     ],
 )

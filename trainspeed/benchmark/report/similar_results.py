@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from trainspeed.core import units
 from trainspeed.core.comparability import comparison_key
 from trainspeed.core.frameworks import FRAMEWORKS
-from trainspeed.core.record import BENCHMARK_METHOD, WATCHED_METHOD, Run
+from trainspeed.core.record import WATCHED_METHOD, Run
 from trainspeed.gpus.telemetry import is_power_limit_lowered
 from trainspeed.results import flags, labels, normal_speed, ownership
 from trainspeed.results.groups import RunGroup, throughput_interval
@@ -106,7 +106,7 @@ def _likely_causes(run: Run, groups: list[RunGroup], is_slower: bool) -> str:
         telemetry = run.details.get("telemetry", {})
         if is_power_limit_lowered(telemetry):
             causes.append(f"its power limit is lowered to {telemetry['power_limit_w']:.0f} W")
-    elif all(group.key.method != BENCHMARK_METHOD for group in groups):
+    elif all(group.key.method != key.method for group in groups):
         causes.append("the earlier runs were timed by another method, which may count warm-up")
     if groups[0].key.batch_size != key.batch_size:
         causes.append("the batch size differs")
