@@ -263,12 +263,7 @@ EXAMPLES = {
             opt_in_rewrites=("checkpointing",),
         )
     ],
-    "float8": [
-        Example("float8", wide_mlp, (2, 3, 512), **IN_FP8),
-        Example(
-            "compiled float8", wide_mlp, (2, 8, 512), **COMPILED, needs_autocast=True, **IN_FP8
-        ),
-    ],
+    "float8": [Example("float8", wide_mlp, (2, 3, 512), **IN_FP8)],
     "stem": [Example("stem", lambda: nn.Sequential(nn.Conv2d(3, 5, 3, 2, 1)), (2, 3, 7, 8))],
     "pooling": [
         Example(
@@ -347,7 +342,12 @@ EXAMPLES = {
     ],
     "tied_embedding": LANGUAGE,
     "fp32_gradients": LANGUAGE,
-    "stored_results": SEPARABLE,
+    "stored_results": [
+        *SEPARABLE,
+        Example(
+            "compiled float8", wide_mlp, (2, 8, 512), **COMPILED, needs_autocast=True, **IN_FP8
+        ),
+    ],
     "adapted_activations": [
         Example(
             "gated checkpoints",
