@@ -15,7 +15,7 @@ def define(name: str, schema: str, fake: Function) -> Callable[[Function], Any]:
 
     The operator must not modify its arguments, and has no gradient. `fake` returns empty tensors
     like its results. `torch.library.custom_op` would add an autograd layer in Python, which
-    triples the cost of a call. A fine-tune makes a thousand such calls in a step.
+    more than doubles the cost of a call. A fine-tune makes a thousand such calls in a step.
     """
 
     def register(function: Function) -> Any:

@@ -1,6 +1,6 @@
 """A Triton kernel that transposes a matrix of bytes, about as fast as the GPU can copy it.
 
-PyTorch's eager kernel takes ten times as long, and Inductor's takes half as long again.
+PyTorch's eager kernel takes ten times as long, and Inductor's takes 1.5 times as long.
 """
 
 import torch

@@ -186,7 +186,7 @@ class LinearOperands(NamedTuple):
 
 
 def linear_operands(linear: Node) -> LinearOperands | None:
-    """Returns the operands of a call of `linear`, or None unless it is an nn.Linear's in bf16."""
+    """Returns the operands of a `linear` node, if it is like an nn.Linear that trains in bf16."""
     args: Any = linear.args
     if len(args) < 2 or not linear.kwargs.keys() <= {"bias"}:
         return None

@@ -22,7 +22,7 @@ from trainspeed.results import labels
 
 # --dry-run lists these settings only for the cases that use them.
 OPTIONAL_SETTINGS = ("set", "lora", "weight_dtype", "checkpointing", "memory_limit")
-# It lists these too, and shows them in a case's name as they are written on the command line.
+# --dry-run lists these too. A case's name shows them as they are written on the command line.
 SETTINGS_SHOWN_AS_OPTIONS = ("optimizer", "clip", "accumulation", "procs", "strategy")
 CHART_FILE = Path("compare.png")
 

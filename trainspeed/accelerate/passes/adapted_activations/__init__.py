@@ -294,7 +294,7 @@ def _fuse_group(graph: Graph, group: set[Node], first_matmul: Node) -> None:
     if len(terms) > MAX_LOW_RANK_TERMS:
         return
     # Between fp8 layers, another kernel has to read our kernel's outputs again to quantize them.
-    # That pays off only if our kernel spares the writing of a low-rank term.
+    # That pays off only if our kernel avoids writing a low-rank term to memory.
     if is_call_of(first_matmul, SCALED_MM) and not terms:
         return
     computed_in_kernel = [term.node for term in terms if is_call_of(term.node, aten.mm.default)]

@@ -18,7 +18,7 @@ from trainspeed.accelerate.passes import fast_math
 
 BLOCK_ROWS = 16
 BLOCK_COLUMNS = 128
-# A program computes this many blocks below one another, and loads the next ones meanwhile.
+# A program computes this many blocks of consecutive rows, and prefetches each block's inputs.
 BLOCKS_PER_PROGRAM = 8
 NUM_STAGES = 2
 NUM_WARPS = 4
@@ -134,11 +134,15 @@ def _layout(tensor: Tensor, height: int, width: int) -> str:
     return "per column" if tensor.dim() == 1 else "per row"
 
 
-def _num_stages(tensors: tuple[Tensor, ...], rights: list[Tensor], padded_rank: int) -> int:
-    """Returns NUM_STAGES, or 1 if the blocks that are loaded ahead may not fit in shared memory."""
+def _num_stages(
+    tensors: tuple[Tensor, ...], layouts: tuple[str, ...], rights: list[Tensor], padded_rank: int
+) -> int:
+    """Returns NUM_STAGES, or 1 if the blocks that are prefetched may not fit in shared memory."""
     rank_bytes = sum(padded_rank * right.element_size() for right in rights)
     element_bytes = sum(
-        tensor.element_size() for tensor in tensors if tensor.numel() == tensors[0].numel()
+        tensor.element_size()
+        for tensor, layout in zip(tensors, layouts, strict=True)
+        if layout == "full"
     )
     stage_bytes = BLOCK_ROWS * (BLOCK_COLUMNS * element_bytes + rank_bytes)
     total_bytes = NUM_STAGES * stage_bytes + BLOCK_COLUMNS * rank_bytes
@@ -165,6 +169,7 @@ def activate(
     constants, op_names, first_operands, second_operands, output_slots = _parse_program(program)
     height, width = written[0].shape
     tensors = (*written, *read)
+    layouts = tuple(_layout(tensor, height, width) for tensor in tensors)
     ranks = tuple(len(right) for right in rights)
     padded_rank = triton.next_power_of_2(max([MIN_DOT_SIZE, *ranks]))
     rows_per_program = BLOCKS_PER_PROGRAM * BLOCK_ROWS
@@ -179,7 +184,7 @@ def activate(
             tuple(right.stride() for right in rights),
             HEIGHT=height,
             WIDTH=width,
-            LAYOUTS=tuple(_layout(tensor, height, width) for tensor in tensors),
+            LAYOUTS=layouts,
             PADDED_RANK=padded_rank,
             CONSTANTS=constants,
             OP_NAMES=op_names,
@@ -189,7 +194,7 @@ def activate(
             BLOCK_ROWS=BLOCK_ROWS,
             BLOCK_COLUMNS=BLOCK_COLUMNS,
             BLOCKS=BLOCKS_PER_PROGRAM,
-            STAGES=_num_stages(tensors, rights, padded_rank),
+            STAGES=_num_stages(tensors, layouts, rights, padded_rank),
             num_warps=NUM_WARPS,
             enable_fp_fusion=True,
         )

@@ -1,4 +1,4 @@
-"""Fuses the GELU of a transformer's MLP into the matmul before it, in both directions.
+"""Fuses the GELU of a transformer's MLP into the matmuls of the forward and backward passes.
 
 The pass looks for a linear layer, a GELU and another linear layer in a row, and replaces them with
 the operator that `kernels.py` defines.
@@ -17,10 +17,10 @@ from trainspeed.accelerate.passes import nodes
 from trainspeed.accelerate.passes.fused_gelu import kernels
 from trainspeed.accelerate.passes.nodes import is_call_of
 from trainspeed.accelerate.torch_private import fake_value
+from trainspeed.gpus.support import HOPPER
 
-HOPPER = 9
-# The wider the model, the less the GELU matters beside the matmul, at which cuBLAS is faster. This
-# is the greatest width at which the kernels have been measured to win.
+# cuBLAS's matmul is faster than ours, and in a wider model that outweighs the gain from fusing.
+# This is the largest width at which our kernels have been measured to be faster overall.
 MAX_WIDTH = 1280
 DROPOUT_ARGUMENTS = ("input", "p", "training", "inplace")
 
@@ -28,10 +28,10 @@ DROPOUT_ARGUMENTS = ("input", "p", "training", "inplace")
 def suits(model: nn.Module) -> bool:
     """Returns whether the model is on Hopper GPUs, the only ones that the kernels are tuned for."""
     gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
-    return all(torch.cuda.get_device_capability(gpu)[0] == HOPPER for gpu in gpus)
+    return all(torch.cuda.get_device_capability(gpu)[0] == HOPPER[0] for gpu in gpus)
 
 
-def _is_idle_dropout(node: Any) -> bool:
+def _is_noop_dropout(node: Any) -> bool:
     if not is_call_of(node, functional.dropout):
         return False
     arguments = nodes.bind_arguments(node, DROPOUT_ARGUMENTS)
@@ -45,7 +45,7 @@ def _mlp_around(gelu: Node) -> list[Any]:
     then read or modify a tensor in between, or change the autocast or gradient mode.
     """
     chain = [gelu.prev, gelu]
-    while _is_idle_dropout(chain[-1].next):
+    while _is_noop_dropout(chain[-1].next):
         chain.append(chain[-1].next)
     chain.append(chain[-1].next)
     if not is_call_of(chain[0], functional.linear) or not is_call_of(chain[-1], functional.linear):

@@ -1,7 +1,7 @@
 """An MLP whose GELU is computed by Triton matmul kernels, before they store their results.
 
-The forward kernel stores the GELU's result and its slope, instead of its input. The backward kernel
-then only has to multiply by that slope, and also sums the gradient of the bias.
+The forward kernel stores the GELU's result and its derivative (the "slope"), instead of its input.
+The backward kernel then only has to multiply by that slope. It also sums the gradient of the bias.
 """
 
 from typing import Any
@@ -18,10 +18,11 @@ from trainspeed.accelerate.passes import fast_math
 
 # The GPU's tensor memory accelerator needs each row to start at a multiple of 16 bytes.
 ALIGNMENT = 8
-# A program computes a square tile of this size, from slices of its operands that are this deep.
+# A program computes a square tile of the result.
 TILE_SIZE = 128
-DEPTH = 64
-# With these options, two programs fit on a processor, and one's GELU overlaps the other's matmul.
+# It steps through the matmul's inner dimension in blocks of this size.
+BLOCK_K = 64
+# With these options, two programs fit on an SM, so the GELU of one overlaps the other's matmul.
 FORWARD_OPTIONS = {"num_stages": 3, "num_warps": 8, "maxnreg": 128}
 BACKWARD_OPTIONS = {"num_stages": 3, "num_warps": 4}
 
@@ -57,14 +58,14 @@ def _matmul_with_gelu(
     IN_FEATURES: tl.constexpr,
     IS_TANH: tl.constexpr,
     TILE_SIZE: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):
     """Computes one tile of the results of `linear_gelu`."""
     tiles_per_row = tl.cdiv(OUT_FEATURES, TILE_SIZE)
     row = tl.program_id(0) // tiles_per_row * TILE_SIZE
     column = tl.program_id(0) % tiles_per_row * TILE_SIZE
     total = tl.zeros((TILE_SIZE, TILE_SIZE), tl.float32)
-    for k in range(0, IN_FEATURES, DEPTH):
+    for k in range(0, IN_FEATURES, BLOCK_K):
         total = tl.dot(input.load([row, k]), weight.load([column, k]).T, total)
 
     columns = column + tl.arange(0, TILE_SIZE)[None, :]
@@ -84,7 +85,7 @@ def _matmul_with_slopes(
     OUT_FEATURES: tl.constexpr,
     IN_FEATURES: tl.constexpr,
     TILE_SIZE: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):
     """Computes one tile of the results of `linear_gelu_backward`."""
     tiles_per_row = tl.cdiv(IN_FEATURES, TILE_SIZE)
@@ -92,7 +93,7 @@ def _matmul_with_slopes(
     row = tile_row * TILE_SIZE
     column = tl.program_id(0) % tiles_per_row * TILE_SIZE
     total = tl.zeros((TILE_SIZE, TILE_SIZE), tl.float32)
-    for k in range(0, OUT_FEATURES, DEPTH):
+    for k in range(0, OUT_FEATURES, BLOCK_K):
         total = tl.dot(grad_output.load([row, k]), weight.load([k, column]), total)
 
     gradient = total * slopes.load([row, column]).to(tl.float32)
@@ -107,8 +108,10 @@ def _grid(result: Tensor) -> tuple[int]:
     return (triton.cdiv(rows, TILE_SIZE) * triton.cdiv(columns, TILE_SIZE),)
 
 
-def _in_blocks(matrix: Tensor, rows: int = TILE_SIZE, columns: int = TILE_SIZE) -> TensorDescriptor:
-    """Describes a matrix to the kernel. Elements outside it load as 0, and are not stored."""
+def _descriptor(
+    matrix: Tensor, rows: int = TILE_SIZE, columns: int = TILE_SIZE
+) -> TensorDescriptor:
+    """Returns a descriptor for blocks of this shape. Out-of-bounds loads give 0."""
     if not matrix.is_contiguous() or matrix.data_ptr() % (ALIGNMENT * matrix.element_size()):
         matrix = matrix.clone(memory_format=torch.contiguous_format)
     return TensorDescriptor.from_tensor(matrix, [rows, columns])
@@ -131,15 +134,15 @@ def linear_gelu(
     activations, slopes = _empty_activations(input, weight)
     with torch.cuda.device_of(input):
         _matmul_with_gelu[_grid(activations)](
-            _in_blocks(input, columns=DEPTH),
-            _in_blocks(weight, columns=DEPTH),
+            _descriptor(input, columns=BLOCK_K),
+            _descriptor(weight, columns=BLOCK_K),
             bias.contiguous(),
-            _in_blocks(activations),
-            _in_blocks(slopes),
+            _descriptor(activations),
+            _descriptor(slopes),
             *weight.shape,
             IS_TANH=is_tanh,
             TILE_SIZE=TILE_SIZE,
-            DEPTH=DEPTH,
+            BLOCK_K=BLOCK_K,
             **FORWARD_OPTIONS,
         )
     return activations, slopes
@@ -160,18 +163,18 @@ def _empty_gradients(grad_output: Tensor, weight: Tensor, slopes: Tensor) -> tup
 def linear_gelu_backward(
     grad_output: Tensor, weight: Tensor, slopes: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns `(grad_output @ weight) * slopes`, and the sums of each TILE_SIZE of its rows."""
+    """Returns `(grad_output @ weight) * slopes`, and its column sums for each row of tiles."""
     grad_inner, partial_sums = _empty_gradients(grad_output, weight, slopes)
     with torch.cuda.device_of(slopes):
         _matmul_with_slopes[_grid(grad_inner)](
-            _in_blocks(grad_output, columns=DEPTH),
-            _in_blocks(weight, rows=DEPTH),
-            _in_blocks(slopes),
-            _in_blocks(grad_inner),
+            _descriptor(grad_output, columns=BLOCK_K),
+            _descriptor(weight, rows=BLOCK_K),
+            _descriptor(slopes),
+            _descriptor(grad_inner),
             partial_sums,
             *weight.shape,
             TILE_SIZE=TILE_SIZE,
-            DEPTH=DEPTH,
+            BLOCK_K=BLOCK_K,
             **BACKWARD_OPTIONS,
         )
     return grad_inner, partial_sums

@@ -15,9 +15,9 @@ from torch.nn import functional
 from trainspeed.accelerate import torch_private
 from trainspeed.accelerate.passes import fast_math
 
-# The kernel processes a row of logits in blocks of this size, or of half of it for a short row.
+# The kernel processes a row of logits in blocks of this size. A small vocabulary gets half of it.
 BLOCK_SIZE = 16384
-MAX_SHORT_ROW = 2**16
+MAX_SMALL_VOCAB_SIZE = 2**16
 NUM_WARPS = 32
 # The vocabulary is padded to a multiple of this.
 VOCAB_ALIGNMENT = 64
@@ -107,9 +107,9 @@ def _losses_and_grad_logits(
     logits = functional.linear(hidden, weight, bias)
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     grid = (len(hidden),)
-    # With half the block size, two programs fit on a processor. That is faster only for short
+    # With half the block size, two programs fit on an SM. That is faster only for short
     # rows, because longer ones would push each other out of the cache between their two reads.
-    block_size = BLOCK_SIZE // 2 if vocab_size <= MAX_SHORT_ROW else BLOCK_SIZE
+    block_size = BLOCK_SIZE // 2 if vocab_size <= MAX_SMALL_VOCAB_SIZE else BLOCK_SIZE
     with torch.cuda.device_of(logits):
         _losses_and_gradients[grid](
             logits,
