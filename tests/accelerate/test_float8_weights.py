@@ -22,6 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import trainspeed
 from trainspeed import Config, InputError
+from trainspeed.accelerate import float8_weights
 from trainspeed.accelerate.float8_weights import FrozenFloat8Linear, quantize_frozen_weights
 from trainspeed.gpus import plausibility, specs
 
@@ -31,6 +32,7 @@ peft, transformers = map(pytest.importorskip, ["peft", "transformers"])
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Rounding both operands to three bits of mantissa gives a relative error of about 3.7%.
 FP8_ERROR = 0.05
+FLOAT8_MAX = torch.finfo(torch.float8_e4m3fn).max
 LLAMA = {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 528, "num_hidden_layers": 2}
 FAMILIES = {
     "llama": LLAMA | {"num_attention_heads": 4, "num_key_value_heads": 2},
@@ -88,6 +90,43 @@ def test_every_row_has_the_precision_of_fp8_whatever_its_size(dtype, device):
     assert output.dtype == dtype and 0.02 < row_errors(output, expected).max() < FP8_ERROR
     gradients = [torch.autograd.grad(each, input, grad_output)[0] for each in (output, expected)]
     assert row_errors(*gradients).max() < FP8_ERROR
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_scale_is_the_same_before_and_after_its_maximum_is_rounded(dtype, device):
+    powers = torch.tensor([2.0**exponent for exponent in range(-20, 7)], device=device)
+    # These steps include FLOAT8_MAX itself, and the ties of rounding to either 16-bit dtype.
+    near_limit = FLOAT8_MAX + torch.arange(-256, 257, device=device) / 64
+    maxima = torch.outer(powers, near_limit)
+    maxima = torch.cat([maxima, maxima.nextafter(2 * maxima)])
+
+    scales = float8_weights._scale_for(maxima, dtype)
+    rounded = maxima.to(dtype)
+    assert torch.equal(float8_weights._scale_for(rounded, dtype), scales)
+    scaled = rounded.float() / scales
+    assert scaled.min() > FLOAT8_MAX / 2 and scaled.max() == FLOAT8_MAX
+
+
+# On the CPU, the compiler does not fuse the maximum with the cast to fp8, so this could not fail.
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_compiled_rows_are_right_where_their_scale_is_about_to_double(dtype):
+    torch.manual_seed(0)
+    device = "cuda"
+    plain = nn.Linear(512, 528, bias=False, device=device, dtype=dtype)
+    layer = FrozenFloat8Linear(plain.weight, None)
+    offsets = torch.linspace(-0.01, 0.01, 129, device=device).to(dtype).view(-1, 1)
+    rows = torch.randn(len(offsets), 512, device=device, dtype=dtype) / 4
+    rows[:, 0] = FLOAT8_MAX / 256
+
+    # The compiler does not round this sum to 16 bits before it takes each row's maximum.
+    def run(layer):
+        return layer(rows + offsets)
+
+    torch.compiler.reset()
+    output = torch.compile(run, fullgraph=True)(layer)
+    assert row_errors(output, run(plain)).max() < FP8_ERROR
 
 
 def test_zeros_stay_zeros_and_an_overflow_stays_visible_to_loss_scaling():

@@ -20,7 +20,12 @@ from trainspeed.core.worker import linear_layers
 from trainspeed.gpus.worker.cuda_support import cuda_support
 
 FLOAT8 = torch.float8_e4m3fn
-FLOAT8_MAX = torch.finfo(FLOAT8).max
+# The largest value of FLOAT8 is 1.75 * 2**8.
+FLOAT8_MAX_EXPONENT = 8
+# Adding this to an fp32 number's bits raises its exponent if its significand is above 1.75.
+CARRY_ABOVE_FLOAT8_MAX = 0x001FFFFF
+FP32_EXPONENT_MASK = 0x7F800000
+FP32_SIGNIFICAND_BITS = 23
 # A row of zeros gets its scale from this value, to avoid a division by zero.
 SMALLEST_MAXIMUM = 1e-30
 # In a narrower layer, computing the scales and casting cost more than the fp8 matmul saves.
@@ -39,13 +44,20 @@ def are_supported_sizes(sizes: Iterable[int]) -> bool:
     return all(size >= MIN_FEATURES and size % ALIGNMENT == 0 for size in sizes)
 
 
-def _scale_for(maximum: Tensor) -> Tensor:
+def _scale_for(maximum: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns the smallest power of two that brings `maximum` into the range of fp8.
 
     Multiplying or dividing by a power of two adds no rounding error, and bf16 holds it exactly.
+
+    The compiler repeats this computation in each kernel that needs the scale. The kernel that finds
+    the maximum sees it in fp32, and the others see it rounded to `dtype`. If they disagreed, a row
+    would be off by a factor of two. The scale therefore doubles only where the rounded maximum
+    would, and is computed from the bits, because a GPU's division and logarithm are not exact.
     """
-    ratio = maximum.float().clamp(min=SMALLEST_MAXIMUM) / FLOAT8_MAX
-    return ratio.log2().ceil().exp2().bfloat16()
+    half_rounding_step = int(torch.finfo(dtype).eps / 2 * 2**FP32_SIGNIFICAND_BITS)
+    bits = maximum.float().clamp(min=SMALLEST_MAXIMUM).view(torch.int32)
+    exponent_bits = (bits + (CARRY_ABOVE_FLOAT8_MAX - half_rounding_step)) & FP32_EXPONENT_MASK
+    return (exponent_bits.view(torch.float32) * 2**-FLOAT8_MAX_EXPONENT).bfloat16()
 
 
 def _matmul(rows: Tensor, weight: Tensor, weight_scale: Tensor, fast_accumulation: bool) -> Tensor:
@@ -55,7 +67,7 @@ def _matmul(rows: Tensor, weight: Tensor, weight_scale: Tensor, fast_accumulatio
     away. Those scales are applied outside the matmul, where the compiler can fuse them into the
     next kernel. The matmul itself then needs only the per-tensor scales that every fp8 GPU has.
     """
-    row_scales = _scale_for(rows.abs().amax(dim=1, keepdim=True))
+    row_scales = _scale_for(rows.abs().amax(dim=1, keepdim=True), rows.dtype)
     product = torch_private.SCALED_MM(
         (rows / row_scales).to(FLOAT8, memory_format=torch.contiguous_format),
         weight.view(FLOAT8).t(),
@@ -126,7 +138,7 @@ class FrozenFloat8Linear(nn.Linear):
     def __init__(self, weight: Tensor, bias: Any) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape
-        scale = _scale_for(weight.detach().abs().amax())
+        scale = _scale_for(weight.detach().abs().amax(), weight.dtype)
         values = (weight.detach().float() / scale).to(FLOAT8).contiguous()
         # The values are stored as bytes, because `model.to(dtype)` would widen a float8 tensor.
         self.float8_weight = nn.Parameter(values.view(torch.uint8), requires_grad=False)
