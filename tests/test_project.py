@@ -210,10 +210,11 @@ def test_the_wheel_does_the_main_job_outside_the_checkout(tmp_path, model_file):
 def test_every_kernel_launch_says_whether_to_fuse_multiply_adds():
     """Triton 3.9 warns about a launch that does not, and Triton 3.10 turns the fusion off."""
     launches = [
-        (path.parent.name, [keyword.arg for keyword in node.keywords])
-        for path in (ROOT / "trainspeed").rglob("kernels.py")
+        (path, [keyword.arg for keyword in node.keywords])
+        for path in (ROOT / "trainspeed" / "accelerate").rglob("*.py")
+        if "@triton.jit" in path.read_text("utf-8")
         for node in ast.walk(ast.parse(path.read_text("utf-8")))
-        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("[grid]")
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)
     ]
     assert launches
-    assert [name for name, keywords in launches if "enable_fp_fusion" not in keywords] == []
+    assert [path for path, keywords in launches if "enable_fp_fusion" not in keywords] == []

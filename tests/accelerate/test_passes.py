@@ -678,7 +678,7 @@ def test_a_widening_convolution_and_its_batch_norm(name):
         call,
         only="fused_batch_norm",
     ).graphs
-    fused = [node for node in graph.graph.nodes if "widen_and_normalise" in str(node.target)]
+    fused = [node for node in graph.graph.nodes if "fused_conv_batch_norm" in str(node.target)]
     assert (len(fused), sum(node.args[4] is not None for node in fused)) == expected
 
 

@@ -6,17 +6,15 @@ user, and only the graph contains the loss, which is usually computed outside th
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import Graph
 
-from trainspeed.accelerate import rewrite, torch_private
+from trainspeed.accelerate import operators, rewrite, torch_private
 from trainspeed.accelerate.rewrite import Rewrite
 from trainspeed.gpus.worker.cuda_support import cuda_support
 
@@ -51,14 +49,7 @@ class Stage:
     def uuid(self) -> bytes:
         """Returns a key for Inductor's cache, which changes with the passes and their code."""
         names = " ".join(graph_pass.name for graph_pass in self.passes)
-        return hashlib.sha256(_source_hash() + names.encode()).digest()
-
-
-@functools.cache
-def _source_hash() -> bytes:
-    """Returns a hash of all the source files of this package."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
+        return hashlib.sha256((operators.source_hash() + names).encode()).digest()
 
 
 def why_no_passes(model: nn.Module) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainspeed.accelerate import conditions, rewrite, torch_private
+from trainspeed.accelerate import conditions, operators, rewrite, torch_private
 from trainspeed.accelerate.float8_weights import ALIGNMENT, MIN_FEATURES, are_supported_sizes
 from trainspeed.core import extras
 from trainspeed.core.errors import InputError
@@ -57,8 +57,9 @@ def _float8_matmul(input: Tensor, weight: Tensor) -> Tensor:
     return _Float8Matmul.apply(input, weight.t(), *configs)
 
 
-torch.library.define("trainspeed::float8_product", "(Tensor input, Tensor weight) -> Tensor")
-torch.library.impl("trainspeed::float8_product", "CompositeImplicitAutograd", _float8_matmul)
+@operators.define_composite("float8_matmul", "(Tensor input, Tensor weight) -> Tensor")
+def _float8_matmul_operator(input: Tensor, weight: Tensor) -> Tensor:
+    return _float8_matmul(input, weight)
 
 
 def layers(model: nn.Module) -> list[nn.Module]:
@@ -105,7 +106,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         input = input.to(torch.get_autocast_dtype(input.device.type))
     if torch.compiler.is_compiling():
         # The compiler cannot cache a graph that contains torchao's class, so an operator hides it.
-        output = torch.ops.trainspeed.float8_product(input, weight)
+        output = _float8_matmul_operator(input, weight)
     else:
         output = _float8_matmul(input, weight)
     if bias is None:

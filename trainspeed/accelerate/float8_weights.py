@@ -119,12 +119,11 @@ class _FrozenMatmul(torch.autograd.Function):
 
 
 # The compiler can cache a graph that contains this operator, but not one that contains the class.
-torch.library.define(
-    "trainspeed::frozen_float8_matmul", "(Tensor rows, Tensor weight, Tensor scale) -> Tensor"
+@operators.define_composite(
+    "frozen_float8_matmul", "(Tensor rows, Tensor weight, Tensor scale) -> Tensor"
 )
-torch.library.impl(
-    "trainspeed::frozen_float8_matmul", "CompositeImplicitAutograd", _FrozenMatmul.apply
-)
+def _frozen_matmul(rows: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return _FrozenMatmul.apply(rows, weight, scale)
 
 
 class FrozenFloat8Linear(nn.Linear):
@@ -160,9 +159,7 @@ class FrozenFloat8Linear(nn.Linear):
         if device_type != "meta" and torch.is_autocast_enabled(device_type):
             dtype = torch.get_autocast_dtype(device_type)
         rows = input.reshape(-1, input.shape[-1])
-        output = torch.ops.trainspeed.frozen_float8_matmul.default(
-            rows, self.float8_weight, self.weight_scale
-        )
+        output = _frozen_matmul(rows, self.float8_weight, self.weight_scale)
         output = output.view(*input.shape[:-1], self.out_features).to(dtype)
         return output if self.bias is None else output + self.bias.to(dtype)
 

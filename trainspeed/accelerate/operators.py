@@ -1,13 +1,51 @@
-"""Defines custom operators that cost the CPU little to call."""
+"""Defines our custom operators."""
 
 from __future__ import annotations
 
+import functools
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 Function = Callable[..., Any]
+
+
+@functools.cache
+def source_hash() -> str:
+    """Returns a hash of all the source files of this package."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _overload_name() -> str:
+    return f"v{source_hash()[:12]}"
+
+
+def versioned_name(name: str) -> str:
+    """Returns the full name for an operator whose Python code or gradient the compiler traces.
+
+    PyTorch's compiler cache knows an operator only by its name. If that stayed the same after an
+    upgrade of trainspeed, the cache would go on running the earlier version's code. Call such an
+    operator through its Python object, because `torch.ops.trainspeed.NAME` leaves out the version.
+    """
+    return f"trainspeed::{name}.{_overload_name()}"
+
+
+def define_composite(name: str, schema: str) -> Callable[[Function], Any]:
+    """Returns a decorator that turns a differentiable function into an operator.
+
+    Dynamo keeps the operator as one node, and its code is traced later, together with its gradient.
+    """
+
+    def register(function: Function) -> Any:
+        torch.library.define(versioned_name(name), schema)
+        torch.library.impl(versioned_name(name), "CompositeImplicitAutograd", function)
+        return getattr(getattr(torch.ops.trainspeed, name), _overload_name())
+
+    return register
 
 
 def define(name: str, schema: str, fake: Function) -> Callable[[Function], Any]:

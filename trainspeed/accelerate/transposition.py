@@ -35,5 +35,6 @@ def transposed(matrix: Tensor) -> Tensor:
             ROWS=BLOCK_ROWS,
             COLUMNS=BLOCK_COLUMNS,
             num_warps=NUM_WARPS,
+            enable_fp_fusion=True,
         )
     return result

@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
+from trainspeed.accelerate import operators
 from trainspeed.accelerate.passes import nodes
 from trainspeed.accelerate.torch_private import fake_value
 from trainspeed.gpus.worker.cuda_support import cuda_support
@@ -30,12 +31,6 @@ DEFAULT_OPTIONS = {
 # gradients at an odd multiple of 64 (pytorch/pytorch#196678).
 LENGTH_MULTIPLE = 128
 
-torch.library.define(
-    "trainspeed::padded_attention",
-    "(Tensor queries, Tensor keys, Tensor values, Tensor? mask, bool is_causal, float? scale,"
-    " bool enable_gqa) -> Tensor",
-)
-
 
 def _pad_sequence(heads: Tensor, padding: int) -> Tensor:
     """Appends zero tokens to a tensor of shape [batch, heads, tokens, head_dim].
@@ -45,8 +40,12 @@ def _pad_sequence(heads: Tensor, padding: int) -> Tensor:
     return functional.pad(heads.transpose(1, 2), (0, 0, 0, 0, 0, padding)).transpose(1, 2)
 
 
-@torch.library.impl("trainspeed::padded_attention", "CompositeImplicitAutograd")
-def _padded_attention(
+@operators.define_composite(
+    "padded_attention",
+    "(Tensor queries, Tensor keys, Tensor values, Tensor? mask, bool is_causal, float? scale,"
+    " bool enable_gqa) -> Tensor",
+)
+def padded_attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -151,7 +150,7 @@ def _transform(graph: Graph) -> None:
     for attention in nodes.find_calls(graph, SDPA):
         options: dict[str, Any] = DEFAULT_OPTIONS | dict(attention.kwargs)
         if _can_pad(attention, options) and _result_layout_is_irrelevant(attention):
-            attention.target = torch.ops.trainspeed.padded_attention.default
+            attention.target = padded_attention
             attention.args = (
                 *attention.args,
                 options["attn_mask"],

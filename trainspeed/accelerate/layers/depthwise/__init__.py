@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trainspeed.accelerate import conditions
@@ -65,9 +64,7 @@ def forward(
     images = input.to(conditions.kernel_autocast_dtype(input))
     # The kernel takes its weights as [kernel height, kernel width, channels] in fp32.
     weights = layer.weight[:, 0].permute(1, 2, 0).float().contiguous()
-    output = torch.ops.trainspeed.depthwise(
-        images, weights, stride, upsample, out_height, out_width
-    )
+    output = kernels.depthwise(images, weights, stride, upsample, out_height, out_width)
     if layer.bias is not None:
         output = output + layer.bias.to(output.dtype)[:, None, None]
     return match_memory_format(output, input, layer.weight)

@@ -21,6 +21,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import grad
 
+from trainspeed.accelerate import operators
 from trainspeed.accelerate.layers.images import empty_images, to_kernel_layout
 from trainspeed.accelerate.torch_private import needs_plain_backward
 
@@ -247,7 +248,7 @@ def _empty_output(
     return empty_images(images, images.shape[1], out_height, out_width)
 
 
-@torch.library.custom_op("trainspeed::depthwise", mutates_args=())
+@torch.library.custom_op(operators.versioned_name("depthwise"), mutates_args=())
 def depthwise(
     images: Tensor, weights: Tensor, stride: int, upsample: int, out_height: int, out_width: int
 ) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainspeed.accelerate import conditions, torch_private
+from trainspeed.accelerate import conditions, operators, torch_private
 from trainspeed.accelerate.layers.four_bit.kernels import (
     QUANTIZED_WEIGHT_SCHEMA,
     WEIGHTS_PER_WORD,
@@ -50,12 +50,11 @@ class _FourBitMatmul(torch.autograd.Function):
         return grad_input, *(None for _ in quantized_weight)
 
 
-torch.library.define(
-    "trainspeed::four_bit_product", f"(Tensor input, {QUANTIZED_WEIGHT_SCHEMA}) -> Tensor"
+@operators.define_composite(
+    "four_bit_matmul", f"(Tensor input, {QUANTIZED_WEIGHT_SCHEMA}) -> Tensor"
 )
-torch.library.impl(
-    "trainspeed::four_bit_product", "CompositeImplicitAutograd", _FourBitMatmul.apply
-)
+def _four_bit_matmul(input: Tensor, *quantized_weight: Any) -> Tensor:
+    return _FourBitMatmul.apply(input, *quantized_weight)
 
 
 def layers(model: nn.Module) -> list[nn.Module]:
@@ -118,7 +117,7 @@ def forward(
     quant_state = layer.weight.quant_state
     rows = input.to(quant_state.dtype).reshape(-1, input.shape[-1])
     quantized_weight = quantized_operands(layer.weight.data, quant_state)
-    output = torch.ops.trainspeed.four_bit_product.default(rows, *quantized_weight)
+    output = _four_bit_matmul(rows, *quantized_weight)
     output = output.view(*input.shape[:-1], quant_state.shape[0])
     if layer.bias is not None:
         output = output + layer.bias.to(quant_state.dtype)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trainspeed.accelerate import conditions
@@ -61,5 +60,5 @@ def forward(
     layer: Any, original_forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Tensor:
     images = args[0]
-    maxima = torch.ops.trainspeed.pool(images)[0]
+    maxima = kernels.pool(images)[0]
     return match_memory_format(maxima, images)

@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainspeed.accelerate import operators
 from trainspeed.accelerate.layers.images import empty_images, to_kernel_layout
 from trainspeed.accelerate.torch_private import needs_plain_backward
 
@@ -178,7 +179,7 @@ def _empty_gradient(grad_output: Tensor, argmaxes: Tensor) -> Tensor:
 
 
 @torch.library.custom_op(
-    "trainspeed::pool", mutates_args=(), schema="(Tensor images) -> (Tensor, Tensor)"
+    operators.versioned_name("pool"), mutates_args=(), schema="(Tensor images) -> (Tensor, Tensor)"
 )
 def pool(images: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the maximum of each window, and its position in the window, from 0 to 8."""

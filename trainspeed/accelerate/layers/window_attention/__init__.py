@@ -184,7 +184,7 @@ def _torchvision_swin_forward(layer: Any, x: Tensor) -> Tensor:
     biases = (layer.get_relative_position_bias() + mask).float()
 
     qkv = functional.linear(x, layer.qkv.weight, layer.qkv.bias).flatten(1, 2)
-    attended = torch.ops.trainspeed.window_attention(qkv, token_indices.int(), biases)
+    attended = kernels.window_attention(qkv, token_indices.int(), biases)
     attended = attended.unflatten(1, (height, width))
     return functional.linear(attended, layer.proj.weight, layer.proj.bias)
 
@@ -196,7 +196,7 @@ def _attend_in_partitioned_windows(qkv: Tensor, biases: Tensor) -> Tensor:
     token_indices = torch.arange(num_windows * window_tokens, device=qkv.device, dtype=torch.int32)
     token_indices = token_indices.view(num_windows, -1)
     qkv_by_image = qkv.unflatten(0, (-1, num_windows)).flatten(1, 2)
-    attended = torch.ops.trainspeed.window_attention(qkv_by_image, token_indices, biases)
+    attended = kernels.window_attention(qkv_by_image, token_indices, biases)
     return attended.reshape(*qkv.shape[:2], -1)
 
 

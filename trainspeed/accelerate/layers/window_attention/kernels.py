@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainspeed.accelerate import operators
 from trainspeed.accelerate.torch_private import needs_plain_backward
 
 # About this many programs are launched, which fills a large GPU several times. Each one loops over
@@ -178,7 +179,7 @@ def _empty_output(qkv: Tensor, token_indices: Tensor, biases: Tensor) -> Tensor:
     return qkv.new_empty((batch, image_tokens, qkv_channels // 3))
 
 
-@torch.library.custom_op("trainspeed::window_attention", mutates_args=())
+@torch.library.custom_op(operators.versioned_name("window_attention"), mutates_args=())
 def window_attention(qkv: Tensor, token_indices: Tensor, biases: Tensor) -> Tensor:
     """Returns the attention within each window, as [batch, tokens, channels].
 

@@ -24,6 +24,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainspeed.accelerate import operators
 from trainspeed.accelerate.passes.fused_batch_norm.kernels import convolve
 
 # A matmul that sums over all pixels has too few output tiles to fill the GPU. So the pixels are
@@ -191,16 +192,13 @@ class _ConvBatchNorm(torch.autograd.Function):
         return grad_images, grad_weight, grad_gamma, grad_beta, grad_shortcut, None
 
 
-# This is the operator that the pass inserts. Python code calls it `fused_conv_batch_norm`.
-torch.library.define(
-    "trainspeed::widen_and_normalise",
+# This is the operator that the pass inserts.
+@operators.define_composite(
+    "fused_conv_batch_norm",
     "(Tensor images, Tensor weight, Tensor gamma, Tensor beta, Tensor? shortcut, float eps,"
     " ScalarType dtype) -> (Tensor, Tensor, Tensor)",
 )
-
-
-@torch.library.impl("trainspeed::widen_and_normalise", "CompositeImplicitAutograd")
-def _fused_conv_batch_norm(
+def fused_conv_batch_norm(
     images: Tensor,
     weight: Tensor,
     gamma: Tensor,
@@ -218,6 +216,3 @@ def _fused_conv_batch_norm(
     )
     num_pixels = images.numel() // images.shape[1]
     return output, mean, variance * (num_pixels / (num_pixels - 1))
-
-
-fused_conv_batch_norm = torch.ops.trainspeed.widen_and_normalise.default

@@ -74,7 +74,7 @@ def _fuse(graph: Graph, gelu: Node) -> None:
 
     is_tanh = gelu.kwargs.get("approximate") == "tanh"
     last = chain[-1]
-    last.target = torch.ops.trainspeed.gelu_mlp.default
+    last.target = kernels.gelu_mlp
     last.args = (*first, second.weight, second.bias, is_tanh, fake_value(last).dtype)
     last.kwargs = {}
     for node in reversed(chain[:-1]):

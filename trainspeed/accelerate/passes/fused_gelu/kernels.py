@@ -143,6 +143,7 @@ def linear_gelu(
             IS_TANH=is_tanh,
             TILE_SIZE=TILE_SIZE,
             BLOCK_K=BLOCK_K,
+            enable_fp_fusion=True,
             **FORWARD_OPTIONS,
         )
     return activations, slopes
@@ -175,6 +176,7 @@ def linear_gelu_backward(
             *weight.shape,
             TILE_SIZE=TILE_SIZE,
             BLOCK_K=BLOCK_K,
+            enable_fp_fusion=True,
             **BACKWARD_OPTIONS,
         )
     return grad_inner, partial_sums
@@ -216,15 +218,12 @@ class _MLP(torch.autograd.Function):
         return grad_input, grad_up_weight, grad_up_bias, grad_down_weight, grad_down_bias, None
 
 
-torch.library.define(
-    "trainspeed::gelu_mlp",
+@operators.define_composite(
+    "gelu_mlp",
     "(Tensor input, Tensor up_weight, Tensor up_bias, Tensor down_weight, Tensor? down_bias,"
     " bool is_tanh, ScalarType dtype) -> Tensor",
 )
-
-
-@torch.library.impl("trainspeed::gelu_mlp", "CompositeImplicitAutograd")
-def _gelu_mlp(
+def gelu_mlp(
     input: Tensor,
     up_weight: Tensor,
     up_bias: Tensor,

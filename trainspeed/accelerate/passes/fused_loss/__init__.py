@@ -115,7 +115,7 @@ def _fuse(graph: Graph, loss: Node) -> None:
         fake_value(head).dtype,
     )
     with graph.inserting_before(loss):
-        fused = graph.call_function(torch.ops.trainspeed.linear_cross_entropy.default, operands)
+        fused = graph.call_function(kernels.linear_cross_entropy, operands)
     fused.meta.update(loss.meta)
     loss.replace_all_uses_with(fused)
     for node in (loss, *reversed(chain)):

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from trainspeed.accelerate import torch_private
+from trainspeed.accelerate import operators, torch_private
 from trainspeed.accelerate.passes import fast_math
 
 # The kernel processes a row of logits in blocks of this size. A small vocabulary gets half of it.
@@ -224,15 +224,13 @@ frozen_token_losses.register_autograd(_frozen_backward, setup_context=_setup_fro
 
 # The operator that the pass inserts, which calls one of the two above
 
-torch.library.define(
-    "trainspeed::linear_cross_entropy",
+
+@operators.define_composite(
+    "linear_cross_entropy",
     "(Tensor hidden, Tensor weight, Tensor? bias, Tensor targets, int vocab_size, int ignore_index,"
     " str reduction, ScalarType dtype) -> Tensor",
 )
-
-
-@torch.library.impl("trainspeed::linear_cross_entropy", "CompositeImplicitAutograd")
-def _linear_cross_entropy(
+def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
