@@ -434,8 +434,9 @@ class Float8MLP(nn.Module):
 def test_activations_between_layers_with_fp8_weights(is_gated):
     torch.manual_seed(0)
     model = Float8MLP(is_gated).to(DEVICE)
-    # The tokens differ in size, so that each has its own scale.
-    sample = torch.randn(2, 19, 512) * torch.logspace(-1, 0.5, 19)[:, None]
+    # The tokens differ in size, so that each has its own scale. Their number is a multiple of 8,
+    # because Inductor may otherwise pad the matmuls on a GPU, which keeps the pass from acting.
+    sample = torch.randn(2, 20, 512) * torch.logspace(-1, 0.5, 20)[:, None]
     results = []
     with treat_small_as_large(in_fp32=False), bf16_kernels(), Compiler().watching() as compiler:
         for function in (compiler(model, model), model):
