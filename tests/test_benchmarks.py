@@ -20,6 +20,7 @@ def test_the_index_names_every_file():
     assert {file.name for file in FOLDER.glob("*.py")} == set(re.findall(r"`(\w+\.py)`", INDEX))
 
 
+@pytest.mark.slow
 def test_every_script_loads_and_prints_its_help():
     code = f"""
 import runpy
@@ -37,6 +38,7 @@ for script in sys.argv[1:]:
     assert re.findall(r"(?m)^usage: (\S+)", output) == SCRIPTS
 
 
+@pytest.mark.slow
 def test_the_simulated_gate_meets_its_target():
     command = [sys.executable, FOLDER / "gate.py", "simulated"]
     assert subprocess.run(command, capture_output=True, text=True).stdout.startswith("met ")

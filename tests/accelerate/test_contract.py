@@ -298,6 +298,7 @@ def test_a_deleted_model_is_freed_at_once(example):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_model_that_outlives_our_modules_exits_quietly():
     code = (
         "import torch, trainspeed.accelerate.forward as forward, trainspeed\n"

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 
+import pytest
 from helpers import BENCHMARK
 
 OPTIONAL_PACKAGES = (
@@ -30,6 +31,7 @@ def optional_modules(modules):
     return sorted(name for name in modules if name.startswith(OPTIONAL_PACKAGES))
 
 
+@pytest.mark.slow
 def test_a_plain_run_imports_no_optional_package():
     modules = modules_imported_by(*RESNET18)
     assert "trainspeed.benchmark.planning" in modules, "the parent's imports were not seen"
@@ -37,6 +39,7 @@ def test_a_plain_run_imports_no_optional_package():
     assert optional_modules(modules) == []
 
 
+@pytest.mark.slow
 def test_a_worker_imports_accelerate_when_the_run_needs_it():
     modules = modules_imported_by(*RESNET18, "--checkpointing")
     assert "trainspeed.accelerate.checkpointing" in optional_modules(modules)

@@ -80,6 +80,7 @@ def failures(result):
     ]
 
 
+@pytest.mark.slow
 def test_healthy_twins_pass_and_each_is_stored_as_a_run(burn, db, tmp_path):
     report = tmp_path / "my report.md"
     result = burn("", "--label", "rack | <b>7", "--report", report)

@@ -102,6 +102,7 @@ def test_the_batches_fit_into_a_small_dev_shm(machine, batch_size, workers):
 
 
 @pytest.mark.posix("fork")
+@pytest.mark.slow
 def test_each_request_acts_from_the_first_step():
     body = """
     from torch.utils.checkpoint import checkpoint

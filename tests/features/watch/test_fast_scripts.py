@@ -120,6 +120,7 @@ def test_an_ordinary_script_ends_with_the_same_weights_and_random_state(name):
     assert ORDINARY[name] in done.row["kept"] or ORDINARY[name] in dropped["compile"], dropped
 
 
+@pytest.mark.slow
 def test_by_default_a_slow_loader_is_left_alone_and_its_flag_is_suggested():
     body = """
     class Slow(torch.utils.data.Dataset):
