@@ -51,12 +51,13 @@ def _scale_for(maximum: Tensor, dtype: torch.dtype) -> Tensor:
 
     The compiler repeats this computation in each kernel that needs the scale. The kernel that finds
     the maximum sees it in fp32, and the others see it rounded to `dtype`. If they disagreed, a row
-    would be off by a factor of two. The scale therefore doubles only where the rounded maximum
-    would, and is computed from the bits, because a GPU's division and logarithm are not exact.
+    would be off by a factor of two. The result must therefore be the same whether or not `maximum`
+    has been rounded to `dtype`, so the threshold is raised by half a unit in the last place (ULP).
+    The scale is computed with integer operations, because a GPU's division and log are not exact.
     """
-    half_rounding_step = int(torch.finfo(dtype).eps / 2 * 2**FP32_SIGNIFICAND_BITS)
+    half_ulp = int(torch.finfo(dtype).eps / 2 * 2**FP32_SIGNIFICAND_BITS)
     bits = maximum.float().clamp(min=SMALLEST_MAXIMUM).view(torch.int32)
-    exponent_bits = (bits + (CARRY_ABOVE_FLOAT8_MAX - half_rounding_step)) & FP32_EXPONENT_MASK
+    exponent_bits = (bits + (CARRY_ABOVE_FLOAT8_MAX - half_ulp)) & FP32_EXPONENT_MASK
     return (exponent_bits.view(torch.float32) * 2**-FLOAT8_MAX_EXPONENT).bfloat16()
 
 

@@ -1,4 +1,4 @@
-"""Defines our custom operators."""
+"""Helpers that name and register our custom operators."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def versioned_name(name: str) -> str:
 def define_composite(name: str, schema: str) -> Callable[[Function], Any]:
     """Returns a decorator that turns a differentiable function into an operator.
 
-    Dynamo keeps the operator as one node, and its code is traced later, together with its gradient.
+    Dynamo records a call of the operator as one node. AOTAutograd then traces through the function,
+    so the operator gets a `versioned_name`.
     """
 
     def register(function: Function) -> Any:
